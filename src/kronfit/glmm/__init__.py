@@ -1,0 +1,1 @@
+"""Space-time GLMMs: formula -> design -> laplace -> optimise -> fit."""

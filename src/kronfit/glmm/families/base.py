@@ -1,0 +1,103 @@
+"""What a response distribution must provide. A family knows nothing of covariance."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from kronfit.arrays import Array
+from kronfit.kernels.parameter import Parameter
+
+Values = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Response:
+    """The observed values, with the number of trials for the families that count successes."""
+
+    y: Array
+    trials: Array | None = None
+
+
+class Slopes(NamedTuple):
+    """Derivatives of the log density l in eta, by row: l', -l'' and -l'''."""
+
+    score: Array
+    weight: Array
+    weight_slope: Array
+
+
+class Sensitivity(NamedTuple):
+    """Derivatives in one of the family's parameters (natural scale), by row."""
+
+    log_density: Array
+    score: Array
+    weight: Array
+
+
+class Family(ABC):
+    """A distribution of the response given the linear predictor eta, its link included.
+
+    The log density is `log_kernel + log_constant`; the second does not depend on eta, so the
+    search for the mode skips it.
+    """
+
+    name: ClassVar[str]
+    link: str
+
+    @property
+    def quadratic(self) -> bool:
+        """Whether the weight is one constant, which makes the Laplace approximation exact."""
+        return False
+
+    @abstractmethod
+    def check(self, response: Response) -> list[tuple[Array, str]]:
+        """For each rule, a mask of the rows that break it, and the rule in words."""
+
+    @abstractmethod
+    def initial(self, response: Response) -> Array:
+        """A finite eta close to each observation."""
+
+    def parameters(self, response: Response, eta: Array) -> list[Parameter]:
+        """The family's own parameters, with starts for a fit of the fixed effects alone."""
+        return []
+
+    @abstractmethod
+    def log_kernel(self, response: Response, eta: Array, values: Values) -> Array: ...
+
+    @abstractmethod
+    def log_constant(self, response: Response, values: Values) -> Array: ...
+
+    @abstractmethod
+    def slopes(self, response: Response, eta: Array, values: Values) -> Slopes: ...
+
+    @abstractmethod
+    def information(self, response: Response, eta: Array, values: Values) -> Array:
+        """A positive stand-in for the weight, such as its expectation, to steer steps by."""
+
+    def sensitivities(
+        self, response: Response, eta: Array, values: Values
+    ) -> dict[str, Sensitivity]:
+        """One entry for each of `parameters`."""
+        return {}
+
+    @abstractmethod
+    def mean(self, eta: Array, values: Values) -> Array:
+        """The expected response (per trial, where there are trials). Monotone in eta."""
+
+    @abstractmethod
+    def mean_slope(self, eta: Array, values: Values) -> Array: ...
+
+    @abstractmethod
+    def cdf(self, response: Response, eta: Array, values: Values) -> tuple[Array, Array]:
+        """P(Y < y) and P(Y <= y)."""
+
+    @abstractmethod
+    def sample(
+        self, eta: Array, values: Values, trials: Array | None, rng: np.random.Generator
+    ) -> Array: ...
+
+    def log_density(self, response: Response, eta: Array, values: Values) -> Array:
+        return self.log_kernel(response, eta, values) + self.log_constant(response, values)

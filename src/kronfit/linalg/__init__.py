@@ -1,0 +1,1 @@
+"""The Kronecker operator, the gateway to BLAS and LAPACK, and Krylov methods."""
