@@ -4,6 +4,7 @@ The wheels of NumPy and SciPy each carry a thread pool, and alternating between 
 times slower than staying with one. Heavy work therefore goes through SciPy's, from here.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -47,3 +48,35 @@ def matmul(a: Array, b: Array) -> Array:
     flip_a, flip_b = not a.flags.c_contiguous, not b.flags.c_contiguous
     gemm = routine("gemm", np.result_type(a, b))
     return gemm(1.0, b if flip_b else b.T, a if flip_a else a.T, trans_a=flip_b, trans_b=flip_a).T
+
+
+def along(matrix: Array, x: Array, axis: int) -> Array:
+    """`matrix` applied to every vector of `x` that runs along `axis`, in C order."""
+    axis %= x.ndim
+    before, after = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+    shape = (*x.shape[:axis], len(matrix), *x.shape[axis + 1 :])
+    if after == 1:
+        return matmul(x.reshape(before, x.shape[axis]), matrix.T).reshape(shape)
+    blocks = x.reshape(before, x.shape[axis], after)
+    if before == 1:
+        return matmul(matrix, blocks[0]).reshape(shape)
+    if after >= 64 and matrix.size * after >= 1 << 18:
+        return np.stack([matmul(matrix, block) for block in blocks]).reshape(shape)
+    turned = along(matrix, np.ascontiguousarray(blocks.transpose(0, 2, 1)), 2)
+    return np.ascontiguousarray(turned.transpose(0, 2, 1)).reshape(shape)
+
+
+def inner(a: Array, b: Array) -> float:
+    """The sum of the elementwise product."""
+    if not a.size:
+        return 0.0
+    order: Any = "F" if a.flags.f_contiguous and b.flags.f_contiguous else "C"
+    return float(routine("dot", np.result_type(a, b))(a.ravel(order), b.ravel(order)))
+
+
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """Eigenvalues, in ascending order, and eigenvectors of a symmetric matrix."""
+    values, vectors, info = routine("syevd", matrix.dtype)(matrix.T, lower=1)
+    if info:
+        raise np.linalg.LinAlgError("the eigenvalues did not converge")
+    return values, vectors

@@ -1,0 +1,32 @@
+"""Correlation functions. A kernel with given parameters yields its matrix on given coordinates:
+
+>>> Exponential(range=3.0).matrix([[0, 0], [2, 0]])[0, 1].round(4)
+np.float64(0.5134)
+
+Each class also goes by its name in formulas, such as `exponential`.
+"""
+
+from kronfit.kernels.areal import BYM2, ICAR, Leroux
+from kronfit.kernels.base import Chain, Kernel, Stationary
+from kronfit.kernels.labelled import IID, CompoundSymmetric, Known, Unstructured
+from kronfit.kernels.parameter import Between, Parameter, Positive, Real
+from kronfit.kernels.radial import Exponential, Gaussian, Matern
+from kronfit.kernels.temporal import AR1, RW1, Periodic
+
+exponential, matern, gaussian = Exponential, Matern, Gaussian
+ar1, rw1, periodic = AR1, RW1, Periodic
+iid, cs, unstructured, known = IID, CompoundSymmetric, Unstructured, Known
+leroux, icar, bym2 = Leroux, ICAR, BYM2
+
+_BUILT_IN: tuple[type[Kernel], ...] = (
+    *(exponential, matern, gaussian, ar1, rw1, periodic),
+    *(iid, cs, unstructured, known, leroux, icar, bym2),
+)
+KERNELS = {kernel.name: kernel for kernel in _BUILT_IN}
+
+__all__ = [
+    *("AR1", "BYM2", "ICAR", "IID", "KERNELS", "RW1", "Between", "Chain", "CompoundSymmetric"),
+    *("Exponential", "Gaussian", "Kernel", "Known", "Leroux", "Matern", "Parameter", "Periodic"),
+    *("Positive", "Real", "Stationary", "Unstructured", "ar1", "bym2", "cs", "exponential"),
+    *("gaussian", "icar", "iid", "known", "leroux", "matern", "periodic", "rw1", "unstructured"),
+]
