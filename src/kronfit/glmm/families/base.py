@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,11 @@ class Response:
 
     y: Array
     trials: Array | None = None
+
+    @property
+    def size(self) -> Array:
+        """The number of trials: one a row where none are given."""
+        return np.ones_like(self.y) if self.trials is None else self.trials
 
 
 class Slopes(NamedTuple):
@@ -44,8 +49,10 @@ class Family(ABC):
     search for the mode skips it.
     """
 
-    name: ClassVar[str]
+    name: str
     link: str
+    uses_trials = False
+    discrete = False
 
     @property
     def quadratic(self) -> bool:
@@ -89,6 +96,22 @@ class Family(ABC):
 
     @abstractmethod
     def mean_slope(self, eta: Array, values: Values) -> Array: ...
+
+    @abstractmethod
+    def variance(self, eta: Array, values: Values, trials: Array | None = None) -> Array:
+        """The variance of the response given eta (of the count, where there are trials)."""
+
+    @abstractmethod
+    def expected(self, eta_mean: Array, eta_variance: Array, values: Values) -> Array:
+        """The average of `mean` over a normal eta."""
+
+    @abstractmethod
+    def expected_slope(self, eta_mean: Array, eta_variance: Array, values: Values) -> Array:
+        """The derivative of `expected` in `eta_mean`."""
+
+    @abstractmethod
+    def separated(self, response: Response) -> Array:
+        """+1 where a row's likelihood keeps rising as eta grows, -1 as eta falls, else 0."""
 
     @abstractmethod
     def cdf(self, response: Response, eta: Array, values: Values) -> tuple[Array, Array]:

@@ -1,0 +1,274 @@
+"""Links: the map from the linear predictor eta to the mean, and its average over a normal eta."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cache
+from typing import ClassVar
+
+import numpy as np
+from scipy import special
+
+from kronfit.arrays import Array
+
+Jet = tuple[Array, Array, Array, Array]
+"""A function of eta and its first three derivatives."""
+
+
+def normal_density(x: Array) -> Array:
+    return np.exp(-0.5 * x * x) / np.sqrt(2 * np.pi)
+
+
+class Link(ABC):
+    """`toward_zero` and `toward_one` give the sign of the infinite eta at which the mean gets
+    there, or 0 if there is none."""
+
+    toward_zero = 0
+    toward_one = 0
+
+    @abstractmethod
+    def eta(self, mean: Array) -> Array: ...
+
+    @abstractmethod
+    def mean(self, eta: Array) -> Array: ...
+
+    @abstractmethod
+    def slope(self, eta: Array) -> Array: ...
+
+    @abstractmethod
+    def expected(self, centre: Array, variance: Array) -> Array: ...
+
+    @abstractmethod
+    def expected_slope(self, centre: Array, variance: Array) -> Array: ...
+
+
+class Identity(Link):
+    def eta(self, mean: Array) -> Array:
+        return mean
+
+    def mean(self, eta: Array) -> Array:
+        return eta
+
+    def slope(self, eta: Array) -> Array:
+        return np.ones_like(eta)
+
+    def expected(self, centre: Array, variance: Array) -> Array:
+        return centre + np.zeros_like(variance)
+
+    def expected_slope(self, centre: Array, variance: Array) -> Array:
+        return np.ones_like(centre + variance)
+
+
+class Log(Link):
+    toward_zero = -1
+
+    def eta(self, mean: Array) -> Array:
+        return np.log(mean)
+
+    def mean(self, eta: Array) -> Array:
+        return np.exp(eta)
+
+    def expected(self, centre: Array, variance: Array) -> Array:
+        return np.exp(centre + variance / 2)
+
+    slope = mean
+    expected_slope = expected
+
+
+class Sqrt(Link):
+    def eta(self, mean: Array) -> Array:
+        return np.sqrt(mean)
+
+    def mean(self, eta: Array) -> Array:
+        return np.maximum(eta, 0.0) ** 2
+
+    def slope(self, eta: Array) -> Array:
+        return 2 * np.maximum(eta, 0.0)
+
+    def expected(self, centre: Array, variance: Array) -> Array:
+        sd = np.sqrt(variance) + 1e-100
+        z = centre / sd
+        return (centre**2 + variance) * special.ndtr(z) + centre * sd * normal_density(z)
+
+    def expected_slope(self, centre: Array, variance: Array) -> Array:
+        sd = np.sqrt(variance) + 1e-100
+        return 2 * (centre * special.ndtr(centre / sd) + sd * normal_density(centre / sd))
+
+
+class Inverse(Link):
+    """1 / eta has no mean under a normal law, so `expected` is its expansion to second order."""
+
+    toward_zero = 1
+
+    def eta(self, mean: Array) -> Array:
+        return 1 / mean
+
+    def mean(self, eta: Array) -> Array:
+        with np.errstate(divide="ignore"):
+            return 1 / np.maximum(eta, 0.0)
+
+    def slope(self, eta: Array) -> Array:
+        return -(self.mean(eta) ** 2)
+
+    def expected(self, centre: Array, variance: Array) -> Array:
+        return self.mean(centre) * (1 + variance / centre**2)
+
+    def expected_slope(self, centre: Array, variance: Array) -> Array:
+        return self.slope(centre) * (1 + 3 * variance / centre**2)
+
+
+class Probit(Link):
+    toward_zero, toward_one = -1, 1
+
+    def eta(self, mean: Array) -> Array:
+        return special.ndtri(mean)
+
+    def mean(self, eta: Array) -> Array:
+        return special.ndtr(eta)
+
+    def slope(self, eta: Array) -> Array:
+        return normal_density(eta)
+
+    def expected(self, centre: Array, variance: Array) -> Array:
+        return special.ndtr(centre / np.sqrt(1 + variance))
+
+    def expected_slope(self, centre: Array, variance: Array) -> Array:
+        sd = np.sqrt(1 + variance)
+        return normal_density(centre / sd) / sd
+
+
+@cache
+def _hermite() -> tuple[Array, Array]:
+    nodes, weights = np.polynomial.hermite_e.hermegauss(24)
+    return nodes, weights / weights.sum()
+
+
+class Threshold(Link):
+    """The mean is P(U < eta) for a variable U with a smooth density.
+
+    Its average is then P(U < centre + sd Z). Integrating over the narrower of U and sd Z keeps
+    the integrand smooth, so a fixed number of nodes serves any variance.
+    """
+
+    toward_zero, toward_one = -1, 1
+    grid: ClassVar[Array]
+    narrow: ClassVar[float]
+
+    def expected(self, centre: Array, variance: Array) -> Array:
+        return self._average(centre, variance, self.mean, lambda d, sd: special.ndtr(d / sd))
+
+    def expected_slope(self, centre: Array, variance: Array) -> Array:
+        return self._average(
+            centre, variance, self.slope, lambda d, sd: normal_density(d / sd) / sd
+        )
+
+    def _average(
+        self,
+        centre: Array,
+        variance: Array,
+        given_z: Callable[[Array], Array],
+        given_u: Callable[[Array, Array], Array],
+    ) -> Array:
+        centre, sd = np.broadcast_arrays(centre, np.sqrt(variance))
+        out = np.empty(centre.shape)
+        wide = sd > self.narrow
+        m, s = centre[~wide], sd[~wide]
+        out[~wide] = sum(w * given_z(m + s * z) for z, w in zip(*_hermite(), strict=True))
+        m, s = centre[wide], sd[wide]
+        weights = self.slope(self.grid) / self.slope(self.grid).sum()
+        out[wide] = sum(w * given_u(m - u, s) for u, w in zip(self.grid, weights, strict=True))
+        return out
+
+
+class Logit(Threshold):
+    grid = np.arange(-36, 30, 0.7)
+    narrow = 1.0
+
+    def eta(self, mean: Array) -> Array:
+        return special.logit(mean)
+
+    def mean(self, eta: Array) -> Array:
+        return special.expit(eta)
+
+    def slope(self, eta: Array) -> Array:
+        return special.expit(eta) * special.expit(-eta)
+
+
+class Cloglog(Threshold):
+    grid = np.arange(-36, 4, 0.35)
+    narrow = 0.5
+
+    def eta(self, mean: Array) -> Array:
+        return np.log(-np.log1p(-mean))
+
+    def mean(self, eta: Array) -> Array:
+        return -np.expm1(-np.exp(np.minimum(eta, 700.0)))
+
+    def slope(self, eta: Array) -> Array:
+        return np.exp(eta - np.exp(np.minimum(eta, 700.0)))
+
+
+LINKS: dict[str, Link] = {
+    "identity": Identity(),
+    "log": Log(),
+    "sqrt": Sqrt(),
+    "inverse": Inverse(),
+    "logit": Logit(),
+    "probit": Probit(),
+    "cloglog": Cloglog(),
+}
+
+
+def _exponential(eta: Array) -> Jet:
+    mean = np.exp(eta)
+    return mean, mean, mean, mean
+
+
+def _reciprocal(eta: Array) -> Jet:
+    r = 1 / np.where(eta > 0, eta, np.nan)
+    square = r * r
+    return r, -square, 2 * square * r, -6 * square * square
+
+
+def _log_of_power(power: float) -> Callable[[Array], Jet]:
+    def jet(eta: Array) -> Jet:
+        r, r1, r2, _ = _reciprocal(eta)
+        return -power * np.log(r), power * r, power * r1, power * r2
+
+    return jet
+
+
+def _logit_of_probit(eta: Array) -> Jet:
+    below, above = special.log_ndtr(eta), special.log_ndtr(-eta)
+    log_density = -0.5 * (eta * eta + np.log(2 * np.pi))
+    a, b = np.exp(log_density - below), np.exp(log_density - above)
+    a1, b1 = -a * (eta + a), b * (b - eta)
+    a2, b2 = -a - a1 * (eta + 2 * a), b1 * (2 * b - eta) - b
+    return below - above, a + b, a1 + b1, a2 + b2
+
+
+def _logit_of_cloglog(eta: Array) -> Jet:
+    u = np.exp(np.clip(eta, -700.0, 200.0))
+    p = -np.expm1(-u)
+    first = u / p
+    rest = 1 - first * np.exp(-u)
+    second = first * rest
+    return u + np.log(p), first, second, second * rest - first * (1 - rest) * (rest - u)
+
+
+def _logit_of_log(eta: Array) -> Jet:
+    first = -1 / np.expm1(np.where(eta < 0, eta, np.nan))
+    second = first * first * np.exp(eta)
+    return eta + np.log(first), first, second, second * (2 * first - 1)
+
+
+CHANGES: dict[tuple[str, str], Callable[[Array], Jet]] = {
+    ("identity", "log"): _exponential,
+    ("identity", "inverse"): _reciprocal,
+    ("log", "identity"): _log_of_power(1.0),
+    ("log", "sqrt"): _log_of_power(2.0),
+    ("log", "inverse"): _log_of_power(-1.0),
+    ("logit", "probit"): _logit_of_probit,
+    ("logit", "cloglog"): _logit_of_cloglog,
+    ("logit", "log"): _logit_of_log,
+}
+"""For (a, b): link a of the mean, as a function of the eta of link b. NaN outside its domain."""
