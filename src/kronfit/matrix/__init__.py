@@ -1,0 +1,1 @@
+"""Matrix- and tensor-valued samples: the Kronecker covariance MLE and whether it exists."""
