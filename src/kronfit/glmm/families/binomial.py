@@ -9,7 +9,7 @@ from kronfit.arrays import Array
 from kronfit.glmm.families.base import Response, Slopes, Values
 from kronfit.glmm.families.linked import LinkedFamily
 from kronfit.glmm.families.poisson import not_a_count
-from kronfit.glmm.families.special import log_logistic_pair, logistic_pair
+from kronfit.glmm.families.special import beta_above, log_logistic_pair, logistic_pair
 
 
 class Binomial(LinkedFamily):
@@ -60,7 +60,7 @@ class Binomial(LinkedFamily):
 
     def _cdf(self, response: Response, mean: Array, values: Values) -> Array:
         y, n = response.y, response.size
-        return np.where(y < n, special.betaincc(y + 1, np.maximum(n - y, 1), mean), 1.0)
+        return np.where(y < n, beta_above(y + 1, np.maximum(n - y, 1), mean), 1.0)
 
     def _sample(
         self, mean: Array, values: Values, trials: Array | None, rng: np.random.Generator

@@ -7,7 +7,7 @@ from kronfit.arrays import Array
 from kronfit.glmm.families.base import Response, Sensitivity, Slopes, Values
 from kronfit.glmm.families.linked import SPAN
 from kronfit.glmm.families.poisson import Counts, draw_poisson
-from kronfit.glmm.families.special import log_rising, rising_slopes
+from kronfit.glmm.families.special import beta_above, log_rising, rising_slopes
 from kronfit.kernels.parameter import Parameter, Positive
 
 
@@ -62,7 +62,7 @@ class NegativeBinomial1(Counts):
 
     def _cdf(self, response: Response, mean: Array, values: Values) -> Array:
         phi = values["dispersion"]
-        return special.betaincc(response.y + 1, mean / phi, phi / (1 + phi))
+        return beta_above(response.y + 1, mean / phi, phi / (1 + phi))
 
     def _sample(
         self, mean: Array, values: Values, trials: Array | None, rng: np.random.Generator

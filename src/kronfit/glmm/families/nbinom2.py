@@ -7,7 +7,7 @@ from kronfit.arrays import Array
 from kronfit.glmm.families.base import Response, Sensitivity, Slopes, Values
 from kronfit.glmm.families.linked import SPAN
 from kronfit.glmm.families.poisson import Counts, draw_poisson
-from kronfit.glmm.families.special import log_rising, log_rising_slope
+from kronfit.glmm.families.special import beta_above, log_rising, log_rising_slope
 from kronfit.kernels.parameter import Parameter, Positive
 
 
@@ -53,7 +53,7 @@ class NegativeBinomial2(Counts):
 
     def _cdf(self, response: Response, mean: Array, values: Values) -> Array:
         k = values["dispersion"]
-        return special.betaincc(response.y + 1, k, mean / (k + mean))
+        return beta_above(response.y + 1, k, mean / (k + mean))
 
     def _sample(
         self, mean: Array, values: Values, trials: Array | None, rng: np.random.Generator

@@ -96,3 +96,12 @@ def log_logistic_pair(t: Array) -> tuple[Array, Array]:
     """The logarithms of `logistic_pair`."""
     shared = np.log1p(np.exp(-np.abs(t)))
     return np.minimum(t, 0.0) - shared, -np.maximum(t, 0.0) - shared
+
+
+def beta_above(a: Array | float, b: Array | float, x: Array | float) -> Array:
+    """P(Beta(a, b) > x). SciPy's `betaincc` is many times slower, so only the far tail uses it."""
+    a, b, x = np.broadcast_arrays(a, b, x)
+    out = 1 - special.betainc(a, b, x)
+    tail = out < 1e-6
+    out[tail] = special.betaincc(a[tail], b[tail], x[tail])
+    return out
