@@ -1,0 +1,1 @@
+"""Users' tables and arrays, output files, and saved fits."""

@@ -1,0 +1,84 @@
+"""What every reader shares: local paths, limits on size, and the wording of messages."""
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import TypeAlias
+
+from kronfit.errors import InputError, KronfitError, TooLargeError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+MAX_TEXT_BYTES = 2_000_000_000
+MAX_COLUMNS = 20_000
+MAX_CELLS = 500_000_000
+MAX_SHEET_CELLS = 50_000_000
+
+
+class FileNote(UserWarning):
+    """A reader left something out, or changed it, in order to make sense of a file."""
+
+
+def note(message: str) -> None:
+    warnings.warn(message, FileNote, stacklevel=2)
+
+
+def local_file(path: PathLike) -> Path:
+    """The path of an existing file on this machine. Nothing is ever fetched."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"Expected the path of a file, and got a {type(path).__name__}.")
+    if "://" in str(path):
+        raise InputError(f"{path} is a web address. kronfit reads local files: download it first.")
+    file = Path(os.path.expanduser(path))
+    if os.path.isdir(file):
+        raise InputError(f"{path} is a folder. Name a file in it.")
+    if not os.path.exists(file):
+        raise InputError(f"There is no file {path}. Check the spelling and the current folder.")
+    if not os.path.isfile(file):
+        raise InputError(f"{path} is a pipe or a device. Save its content to a file first.")
+    if file.stat().st_size == 0:
+        raise InputError(f"{path} is empty. The export that wrote it may have failed.")
+    return file
+
+
+@contextmanager
+def reading(path: Path, kind: str) -> Iterator[None]:
+    """Turn whatever a format's library raises on a damaged file into an `InputError`."""
+    try:
+        yield
+    except KronfitError:
+        raise
+    except PermissionError as error:
+        raise InputError(f"{path} cannot be opened: {error.strerror}.") from error
+    except Exception as error:
+        raise InputError(
+            f"{path} cannot be read as {kind} ({str(error)[:200] or type(error).__name__}). "
+            "It may be damaged, cut short or of another format."
+        ) from error
+
+
+def check_size(path: Path, rows: int, columns: int, cells: int = MAX_CELLS) -> None:
+    if columns > MAX_COLUMNS or rows * columns > cells:
+        raise TooLargeError(
+            f"{path} spans {rows:,} rows and {columns:,} columns. The limits are {MAX_COLUMNS:,} "
+            f"columns and {cells:,} cells. Remove what is not needed, stray cells included."
+        )
+
+
+def option(name: str, value: str) -> str:
+    """An option as it is written in Python and on the command line."""
+    typed = f"'{value}'" if set(value) & set(" %;|") else value
+    return f'{name}="{value}" (--{name} {typed})'
+
+
+def quoted(text: object) -> str:
+    shown = str(text)
+    return repr(shown if len(shown) <= 60 else shown[:57] + "...")
+
+
+def listed(items: Iterable[object], most: int = 20) -> str:
+    first = [quoted(item) for item in islice(items, most + 1)]
+    return ", ".join(first[:most]) + (", ..." if len(first) > most else "")

@@ -1,0 +1,80 @@
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+from kronfit.errors import InputError, MissingExtraError
+from kronfit.io import arrays
+from kronfit.io.arrays import read_array
+
+Y = np.arange(24.0).reshape(2, 3, 4)
+
+
+def test_npy_is_mapped_only_when_large(tmp_path, monkeypatch):
+    np.save(tmp_path / "y.npy", Y)
+    assert type(read_array(tmp_path / "y.npy")) is np.ndarray
+    monkeypatch.setattr(arrays, "MAPPED_BYTES", 100)
+    mapped = read_array(tmp_path / "y.npy")
+    assert isinstance(mapped, np.memmap) and not mapped.flags.writeable
+    np.testing.assert_array_equal(mapped, Y)
+
+
+def test_npz_asks_which_array(tmp_path):
+    np.savez(tmp_path / "y.npz", a=Y, b=-Y)
+    with pytest.raises(InputError, match="--variable a"):
+        read_array(tmp_path / "y.npz")
+    np.testing.assert_array_equal(read_array(tmp_path / "y.npz", variable="b"), -Y)
+
+
+def test_pickles_text_and_short_files_are_refused(tmp_path):
+    path = tmp_path / "y.npy"
+    for array in (np.array([print], dtype=object), np.array(["a"]), Y * 1j):
+        np.save(path, array)
+        with pytest.raises(InputError, match="numbers"):
+            read_array(path)
+    np.save(path, Y)
+    path.write_bytes(path.read_bytes()[:-8])
+    with pytest.raises(InputError, match="cut short"):
+        read_array(path)
+
+
+@pytest.mark.parametrize("engine", ["scipy", "h5netcdf"])
+def test_netcdf_keeps_labels_and_missing_values(tmp_path, engine):
+    array = xr.DataArray(Y, dims=["year", "site", "month"], coords={"year": [2001, 2002]})
+    array = array.where(array != 5).rename("rain")
+    dataset = xr.Dataset({"rain": array, "height": ("site", [1.0, 2, 3])})
+    dataset.to_netcdf(tmp_path / "y.nc", engine=engine, encoding={"rain": {"_FillValue": -9.0}})
+    xr.testing.assert_identical(read_array(tmp_path / "y.nc"), array)
+
+
+def test_netcdf_says_what_to_install(tmp_path, monkeypatch):
+    (tmp_path / "y.nc").write_bytes(b"CDF")
+    with pytest.raises(InputError, match="NetCDF"):
+        read_array(tmp_path / "y.nc")
+    monkeypatch.setitem(sys.modules, "xarray", None)
+    with pytest.raises(MissingExtraError, match=r"\[netcdf\]"):
+        read_array(tmp_path / "y.nc")
+
+
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [
+        ("NA,0.5\n2,1\n", None),
+        (",0.5\n2,1\n", None),
+        ("A title\n\nNA;0,5\n2;1\n", None),
+        (",a,b\na,,0.5\nb,2,1\n", ["a", "b"]),
+        ("a,b\nNA,0.5\n2,1\n", ["a", "b"]),
+        ("Trade\nfrom;01;02\n01;NA;0,5\n02;2;1\n", ["01", "02"]),
+        (",7,8\n7,,0.5\n8,2,1\n", [7, 8]),
+    ],
+)
+def test_a_matrix_written_as_a_table(tmp_path, text, labels):
+    (tmp_path / "m.csv").write_text(text)
+    matrix = read_array(tmp_path / "m.csv")
+    np.testing.assert_array_equal(matrix, [[np.nan, 0.5], [2, 1]])
+    if labels:
+        assert list(matrix.index) == list(matrix.columns) == labels
+    else:
+        assert not isinstance(matrix, pd.DataFrame)
