@@ -15,13 +15,14 @@ from kronfit.glmm.expressions import Evaluator
 from kronfit.glmm.formula import names_in
 from kronfit.glmm.labels import find_labels, listed, lookalikes
 from kronfit.glmm.syntax import Node
-from kronfit.glmm.times import check_not_packed, learn_clock
+from kronfit.glmm.times import UNITS, check_not_packed, learn_clock
 from kronfit.kernels import IID, CompoundSymmetric, Kernel
 
 EARTH_RADIUS = 6371.0088  # the mean radius, in km
 
 _LONGITUDE = {"lon", "long", "lng", "longitude", "lons", "longitudes", "londd", "longdd", "xlong"}
 _LATITUDE = {"lat", "latitude", "lats", "latitudes", "latdd", "xlat"}
+_USUAL_UNITS = {7: "day", 12: "month", 24: "hour", 52: "week", 365: "day", 366: "day"}
 
 
 class Axis(ABC):
@@ -100,8 +101,15 @@ class Times(Axis):
 
     def __init__(self, call: Node, kernel: Kernel, evaluator: Evaluator, unit: Any) -> None:
         super().__init__(call, kernel, evaluator)
-        self.clock = learn_clock(evaluator.table, self.columns[0], unit)
+        self.clock = learn_clock(evaluator.table, self.columns[0], unit, kernel.domain == "time")
         self.unit = self.clock.unit
+        period = getattr(kernel, "period", None)
+        usual = period and unit is None and _USUAL_UNITS.get(int(period))
+        if usual and self.unit in UNITS and self.unit != usual:
+            raise InputError(
+                f"{call.text}: the period looks like a number of {usual}s, but {self.name} is "
+                f'counted in {self.unit}s. Add unit="{usual}" or unit="{self.unit}".'
+            )
 
     @property
     def labels(self) -> pd.Index:

@@ -160,6 +160,7 @@ def build_design(
         leave_out(_no_response(parsed, table), "an empty response")
     if weights is not None:
         leave_out(table.numbers(weights) == 0, "a weight of zero")
+    faults = set()
     while True:  # leaving rows out changes levels, knots and scales, so each time start again
         if not len(table):
             raise InputError(" ".join(["The data have no rows to fit.", *_counted(left_out)]))
@@ -189,6 +190,12 @@ def build_design(
         except UnusableRows as error:
             if missing == "raise":
                 raise InputError(*error.args) from None
+            if error.fault in faults:
+                raise InputError(
+                    f"{error.fault} in further rows each time some are left out, because it "
+                    "depends on all the rows. Change the expression."
+                ) from None
+            faults.add(error.fault)
             leave_out(error.mask, "an empty or infinite value")
     _check_labels(design.terms)
     if require_response:

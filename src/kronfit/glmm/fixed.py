@@ -1,13 +1,11 @@
 """The design matrix of the fixed effects, with treatment contrasts and full column rank."""
 
 import math
-from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import combinations, product
 
 import numpy as np
 import pandas as pd
-from scipy.linalg import solve_triangular, svdvals
 
 from kronfit.arrays import Array
 from kronfit.errors import InputError, TooLargeError
@@ -56,11 +54,14 @@ class FixedEffects:
 
     def _values(self, evaluator: Evaluator) -> dict[str, Array]:
         """Codes for each category, and a matrix for each numeric factor."""
-        values = {}
+        values, width = {}, 0
         for key, node in self._factors.items():
             if key not in self._levels:
                 found = evaluator.columns(node)
                 values[key] = found if found.ndim == 2 else found[:, None]
+                width += values[key].shape[1]
+                _limit(width, {key: node})
+                _require_room(len(found), width)
                 continue
             labels = evaluator.labels(node)
             codes = find_labels(labels.levels, self._levels[key])
@@ -111,11 +112,7 @@ class FixedEffects:
 
     def _fill(self, values: dict[str, Array], evaluator: Evaluator) -> Array:
         shape = len(evaluator.table), len(self._recipes)
-        require_memory(
-            8.0 * math.prod(shape),
-            f"A design matrix of {shape[0]:,} rows and {shape[1]:,} columns",
-            "Use fewer fixed effects: a category with many levels can be iid(column).",
-        )
+        _require_room(*shape)
         X = np.ones(shape, order="F")
         for column, name, recipe in zip(X.T, self.columns, self._recipes, strict=True):
             with np.errstate(all="ignore"):
@@ -162,7 +159,7 @@ def _codings(
                 continue
             spanned.add((numeric, frozenset(subset)))
             block = frozenset((key, False) for key in subset)
-            while joins := [k for k in subset if block - {(k, False)} in blocks]:
+            while joins := [k for k in subset[::-1] if block - {(k, False)} in blocks]:
                 block -= {(joins[0], False)}
                 del blocks[block]
                 block |= {(joins[0], True)}
@@ -176,6 +173,14 @@ def _limit(count: int, term: dict[str, Node]) -> None:
             f"With {':'.join(term)} the fixed effects have more than {MAX_COLUMNS:,} columns, "
             "which is the limit. A category with many levels can be a random effect: iid(column)."
         )
+
+
+def _require_room(rows: int, width: int) -> None:
+    require_memory(
+        16.0 * rows * width,  # X, and the values that it is made from
+        f"A design matrix of {rows:,} rows and {width:,} columns",
+        "Use fewer fixed effects: a category with many levels can be iid(column).",
+    )
 
 
 def check_rank(X: Array, names: tuple[str, ...]) -> None:
@@ -201,13 +206,14 @@ def check_rank(X: Array, names: tuple[str, ...]) -> None:
         R = np.triu(routine("geqrf")(block, lwork=64 * width, overwrite_a=True)[0][:width])
     R /= np.linalg.norm(R, axis=0)
 
-    def singular(count: int) -> bool:
-        return bool(svdvals(R[:count, :count])[-1] < _SINGULAR)
-
-    if not singular(width):
+    # Column j of the inverse is the combination of the first j columns that is nearest to zero.
+    np.fill_diagonal(R, np.where(R.diagonal() == 0, 1e-20, R.diagonal()))
+    inverse = np.abs(routine("trtri")(R)[0])
+    sound = inverse.max(axis=0) < 1 / _SINGULAR
+    if sound.all():
         return
-    last = bisect_left(range(1, width + 1), True, key=singular)
-    weights = np.abs(solve_triangular(R[:last, :last], R[:last, last]))
+    last = int(sound.argmin())
+    weights = inverse[:last, last]
     others = [names[j] for j in np.flatnonzero(weights > 1e-10 * weights.max())]
     relation = "is constant, like" if others == ["Intercept"] else "is a linear combination of"
     raise InputError(

@@ -10,6 +10,7 @@ from kronfit.glmm.syntax import Node, parse
 from kronfit.kernels import KERNELS
 
 MAX_TERMS = 1000
+MAX_FACTORS = 8
 
 # The factors of one term, in the order typed, by their keys.
 Product = dict[str, Node]
@@ -140,6 +141,7 @@ class _Algebra:
     def __init__(self, kernels: Collection[str]) -> None:
         self.kernels = kernels
         self.nesting: set[str] = set()
+        self.products = 0
 
     def is_special(self, node: Node) -> bool:
         """Equal fixed terms are one term. Equal kernels or offsets are not, so never merge."""
@@ -203,7 +205,8 @@ class _Algebra:
         return list(found.values())
 
     def cross(self, left: list[Product], right: list[Product]) -> list[Product]:
-        _limit(len(left) * len(right) // 4)
+        self.products += len(left) * len(right)
+        _limit(self.products // 30)  # most products of a power are repeats
         return self.distinct(self.product(a, b) for a in left for b in right)
 
     def product(self, a: Product, b: Product) -> Product:
@@ -212,6 +215,10 @@ class _Algebra:
                 raise InputError(f"{node.text} cannot be in an interaction. Add it with +.")
             if key in a and key in b and is_call(node, self.kernels):
                 raise InputError(f"{node.text} is twice in one term. Remove one.")
+        if len(a | b) > MAX_FACTORS:
+            raise TooLargeError(
+                f"{_shown(a | b)} is past the limit of {MAX_FACTORS} factors a term."
+            )
         return a | b
 
     def power(self, node: Node) -> list[Product]:
@@ -235,6 +242,7 @@ class _Algebra:
                 f"varies by group write {slope}:iid({groups.text}), and add iid({groups.text}) "
                 "for an intercept that varies independently."
             )
-        terms = _Algebra(self.kernels).expand(groups)
+        nesting, terms = set(self.nesting), self.expand(groups)
+        self.nesting = nesting  # groups are labels whatever their type
         calls = [[Node("call", "iid", f"iid({n.text})", (n,)) for n in t.values()] for t in terms]
         return [{call.key: call for call in term} for term in calls]

@@ -121,8 +121,10 @@ class _Narwhals:
         import narwhals as nw
 
         dtype = column.dtype
-        if dtype in (nw.Enum, nw.Categorical):
-            ordered = nw.is_ordered_categorical(column)
+        if dtype == nw.Enum:
+            return pd.Categorical(column.cast(nw.String).to_numpy(), dtype.categories, ordered=True)
+        if dtype == nw.Categorical:
+            ordered = column.implementation.is_pyarrow() and nw.is_ordered_categorical(column)
             levels = column.cat.get_categories().to_list() if ordered else None
             return pd.Categorical(column.cast(nw.String).to_numpy(), levels, ordered=ordered)
         if dtype == nw.Datetime and dtype.time_zone:

@@ -15,13 +15,14 @@ from kronfit.glmm.labels import Labels, code_labels, listed
 _NUMBERS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
 _DATES = {"datetime64", "datetime", "date", "period", "timedelta64", "timedelta"}
 _NUMBER_LIKE = re.compile(r"\s*[-+\N{MINUS SIGN}]?[.,]?[0-9][0-9.,]*(?:[eE][-+]?[0-9]+)?\s*")
-DROP_ADVICE = 'Correct the data, or pass missing="drop" to leave such rows out.'
+_DROP_ADVICE = 'Correct the data, or pass missing="drop" to leave such rows out.'
 
 
 class UnusableRows(InputError):
     """Rows that `missing="drop"` leaves out. `mask` is over the rows of the table."""
 
     mask: Array
+    fault: str
 
 
 class Table:
@@ -126,9 +127,9 @@ class Table:
     def require(self, good: Array, fault: str) -> None:
         """Raise `UnusableRows` unless all rows are good. `fault` says what the others are."""
         if not good.all():
-            advice = "Every row of new data needs a value." if self.new else DROP_ADVICE
+            advice = "Every row of new data needs a value." if self.new else _DROP_ADVICE
             error = UnusableRows(f"{fault} in {self.name_rows(~good)}. {advice}")
-            error.mask = ~good
+            error.mask, error.fault = ~good, fault
             raise error
 
     def name_rows(self, mask: Array) -> str:
@@ -143,7 +144,8 @@ def name_rows(index: pd.Index, positions: Array) -> str:
 
 def as_numbers(levels: pd.Index) -> Array:
     """Labels as floats, with NaN for those that are not numbers."""
-    numbers = pd.to_numeric(pd.Series(levels.tolist(), dtype=object), errors="coerce")
+    real = [None if isinstance(level, complex) else level for level in levels.tolist()]
+    numbers = pd.to_numeric(pd.Series(real, dtype=object), errors="coerce")
     return numbers.to_numpy(dtype=float, na_value=np.nan)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from kronfit.errors import InputError, TooLargeError
+from kronfit.errors import InputError
 from kronfit.glmm.axes import Axis, Coordinates, Levels, Times
 from kronfit.glmm.expressions import FUNCTIONS, Evaluator, constant
 from kronfit.glmm.formula import Product, is_call
@@ -18,8 +18,6 @@ from kronfit.glmm.rows import TermRows
 from kronfit.glmm.syntax import Node
 from kronfit.kernels import KERNELS, Kernel
 from kronfit.kernels.base import number
-
-MAX_FACTORS = 6
 
 
 class Objects:
@@ -77,8 +75,6 @@ class Term:
 
 def read_term(product: Product, objects: Objects, evaluator: Evaluator) -> Term:
     label = ":".join(product)
-    if len(product) > MAX_FACTORS:
-        raise TooLargeError(f"{label} has more than {MAX_FACTORS} factors, which is the limit.")
     axes: list[Axis] = []
     slopes, options = [], {}
     for node in product.values():

@@ -38,13 +38,15 @@ class Clock(Protocol):
     def read(self, levels: pd.Index) -> Array: ...
 
 
-def learn_clock(table: Table, name: str, unit: Any = None) -> Clock:
-    """The clock for a column of dates or labels."""
+def learn_clock(table: Table, name: str, unit: Any, surely_time: bool) -> Clock:
+    """The clock for a column of dates or labels. "S1", "S2" are steps only if `surely_time`."""
     table.check_readable(name)
     levels = table.labels(name).levels
     if unit is not None and unit not in UNITS:
         raise InputError(f"unit= must be one of {listed(UNITS)}, not {unit!r}.")
     clock = _evident_clock(levels, unit)
+    if isinstance(clock, _Numbered) and not surely_time:
+        clock = None
     dtype = table.dtype(name)
     stated = isinstance(dtype, pd.CategoricalDtype) and dtype.ordered
     if stated and (clock is None or (np.diff(clock.read(levels)) <= 0).any()):
@@ -89,7 +91,7 @@ def _no_order(table: Table, name: str) -> InputError:
         if 2 * bad.sum() < len(levels):
             table.refuse_labels(name, bad, f"holds mostly {kind}")
     return InputError(
-        f"Column {name!r} is used as a time, but its labels {listed(levels, 4)} have no evident "
+        f"Column {name!r} is used as a time or a coordinate, but its labels {listed(levels, 4)} have no evident "
         "order or spacing. Use numbers, dates written year first (2020-03-31) or parsed with "
         "pandas.to_datetime, or an ordered Categorical, whose levels count as equal steps."
     )
