@@ -91,9 +91,9 @@ def _no_order(table: Table, name: str) -> InputError:
         if 2 * bad.sum() < len(levels):
             table.refuse_labels(name, bad, f"holds mostly {kind}")
     return InputError(
-        f"Column {name!r} is used as a time or a coordinate, but its labels {listed(levels, 4)} have no evident "
-        "order or spacing. Use numbers, dates written year first (2020-03-31) or parsed with "
-        "pandas.to_datetime, or an ordered Categorical, whose levels count as equal steps."
+        f"Column {name!r} is used as a time or a coordinate, but its labels {listed(levels, 4)} "
+        "have no evident order or spacing. Use numbers, dates written year first (2020-03-31) or "
+        "parsed with pandas.to_datetime, or an ordered Categorical, whose levels are equal steps."
     )
 
 
