@@ -59,11 +59,16 @@ def load(path: PathLike, objects: Mapping[str, Any] | None = None) -> Any:
 def check_place(path: PathLike) -> None:
     """Refuse to put a fit in the place of a file of another sort, such as the data."""
     target = check_output(path)
-    if target.exists() and target.stat().st_size:
-        with reading(target, "a file"), target.open("rb") as stream:
-            start = stream.read(30 + len(MANIFEST))
-        if not (start.startswith(b"PK") and start.endswith(MANIFEST.encode())):
-            raise InputError(f"{path} exists and is not a saved fit. Choose another name.")
+    if target.exists() and target.stat().st_size and not is_saved_fit(target):
+        raise InputError(f"{path} exists and is not a saved fit. Choose another name.")
+
+
+def is_saved_fit(path: PathLike) -> bool:
+    """Whether the file is a zip whose first member is the manifest."""
+    file = local_file(path)
+    with reading(file, "a file"), file.open("rb") as stream:
+        start = stream.read(30 + len(MANIFEST))
+    return start.startswith(b"PK") and start.endswith(MANIFEST.encode())
 
 
 def write_state(kind: str, state: Any, path: PathLike) -> None:

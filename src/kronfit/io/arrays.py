@@ -11,13 +11,11 @@ import pandas as pd
 from kronfit.arrays import Array
 from kronfit.errors import InputError, MissingExtraError
 from kronfit.io.columns import Column
-from kronfit.io.files import PathLike, listed, local_file, option, quoted, reading
+from kronfit.io.files import NETCDF, PathLike, listed, local_file, option, quoted, reading
 from kronfit.io.grid import HEAD_ROWS, find_header, is_number, split_header
 from kronfit.io.tables import PARQUET, Source, as_text, joined, make_rules, open_grid, open_table
 from kronfit.limits import require_memory
 
-NUMPY = (".npy", ".npz")
-NETCDF = (".nc", ".nc4", ".cdf")
 MAPPED_BYTES = 256_000_000
 
 
@@ -41,6 +39,11 @@ def read_array(path: PathLike, *, variable: str | None = None, **options: Any) -
     if suffix in NETCDF:
         return _numeric(file, _netcdf(file, variable))
     return _matrix(file, **options)
+
+
+def read_labels(path: PathLike) -> Array:
+    """An NPY array that may hold text."""
+    return _npy(local_file(path))
 
 
 def _numeric(file: Path, array: Any) -> Any:

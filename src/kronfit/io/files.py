@@ -12,6 +12,9 @@ from kronfit.errors import InputError, KronfitError, TooLargeError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+NETCDF = (".nc", ".nc4", ".cdf")
+ARRAY_SUFFIXES = (".npy", ".npz", *NETCDF)
+
 MAX_TEXT_BYTES = 2_000_000_000
 MAX_COLUMNS = 20_000
 MAX_CELLS = 500_000_000

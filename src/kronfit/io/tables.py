@@ -18,13 +18,23 @@ from kronfit.io import dates as calendar
 from kronfit.io import workbook
 from kronfit.io.columns import Column, Rules
 from kronfit.io.delimited import read_delimited
-from kronfit.io.files import PathLike, check_size, listed, local_file, note, option, quoted, reading
+from kronfit.io.files import (
+    ARRAY_SUFFIXES,
+    PathLike,
+    check_size,
+    listed,
+    local_file,
+    note,
+    option,
+    quoted,
+    reading,
+)
 from kronfit.io.grid import Grid, concatenated, fold, is_number, is_total, split_header, tidy
 from kronfit.limits import require_memory
 
 PARQUET = (".parquet", ".pq")
 _NOT_TABLES = {
-    **dict.fromkeys((".npy", ".npz", ".nc", ".nc4"), "an array, not a table"),
+    **dict.fromkeys(ARRAY_SUFFIXES, "an array, not a table"),
     **dict.fromkeys((".rds", ".rdata", ".rda"), "R's own format; save it with write.csv()"),
     **dict.fromkeys((".sav", ".dta", ".sas7bdat", ".shp", ".dbf"), "not read; export it as CSV"),
     ".zip": "an archive; unpack it first",

@@ -1,0 +1,184 @@
+"""`kronfit glmm` and `kronfit predict`."""
+
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+from kronfit.cli import options
+from kronfit.cli.fits import load_glmm
+from kronfit.cli.options import FILES, Files, Flag, Json, Out, Save, Seed, given, split
+from kronfit.cli.printing import show, show_table, stopping_at_once, tell
+from kronfit.errors import InputError
+
+
+def glmm(
+    data: str,
+    formula: str,
+    /,
+    *,
+    family: str = "gaussian",
+    link: str | None = None,
+    trials: str | None = None,
+    weights: str | None = None,
+    neighbours: Annotated[str | None, Parameter(alias="--neighbors")] = None,
+    graph: list[str] | None = None,
+    matrix: list[str] | None = None,
+    reml: Flag = False,
+    solver: str = "auto",
+    start: str | None = None,
+    fixed: list[str] | None = None,
+    missing: Literal["raise", "drop"] = "raise",
+    seed: Seed = 0,
+    save: Save = None,
+    json: Json = False,
+    files: Files = FILES,
+) -> None:
+    """Fit a space-time GLMM.
+
+    Parameters
+    ----------
+    data
+        A CSV, TSV, Excel or Parquet file.
+    formula
+        In quotes, such as "cases ~ offset(log(expected)) + leroux(area):ar1(year)".
+    family
+        gaussian, student, poisson, nbinom2, nbinom1, zipoisson, zinbinom2, zinbinom1, binomial,
+        betabinomial, beta, gamma, lognormal, tweedie, delta_gamma or delta_lognormal.
+    link
+        A link other than the family's usual one.
+    trials
+        The column with the number of trials.
+    weights
+        The column of weights.
+    neighbours
+        The graph of the areas: a table of pairs, a labelled 0/1 matrix or a GAL file.
+    graph
+        A further graph for the formula to refer to, as NAME=FILE. Repeat for more.
+    matrix
+        A labelled correlation matrix for the formula to refer to, as NAME=FILE. Repeat for more.
+    reml
+        Estimate the covariance by restricted maximum likelihood.
+    solver
+        auto, spectral, markov, dense or iterative.
+    start
+        A saved fit to start from.
+    fixed
+        Hold a parameter at a value, as NAME=VALUE. Repeat for more.
+    missing
+        With drop, leave out rows with an empty predictor.
+    """
+    from kronfit.glmm.api import glmm as fit_glmm
+    from kronfit.glmm.formula import columns_used
+
+    columns, labels = columns_used(formula)
+    amounts = [name for name in (trials, weights) if name is not None]
+    graphs = options.assignments(graph, "--graph", "rivers=edges.csv")
+    matrices = options.assignments(matrix, "--matrix", "kin=matrix.csv")
+    held = options.assignments(fixed, "--fixed", "dispersion=2")
+    options.check_outputs([data, neighbours, start, *graphs.values(), *matrices.values()], save)
+    table = files.table(data, [*columns, *amounts], [n for n in labels if n not in amounts])
+    objects = {name: files.neighbours(path) for name, path in graphs.items()}
+    objects |= {name: files.array(path, main=False) for name, path in matrices.items()}
+    model = given(
+        link=link,
+        trials=trials,
+        weights=weights,
+        neighbours=None if neighbours is None else files.neighbours(neighbours),
+        objects=objects or None,
+        start=None if start is None else load_glmm(start, "--start"),
+        fixed={name: options.number(text, "--fixed") for name, text in held.items()} or None,
+    )
+    with stopping_at_once():
+        fit = fit_glmm(
+            formula, table, family, reml=reml, solver=solver, missing=missing, rng=seed, **model
+        )
+    if save is not None:
+        fit.save(save)
+        tell(f"Saved the fit to {save}.")
+    show(fit, as_json=json)
+
+
+def predict(
+    fit: str,
+    new: str | None = None,
+    /,
+    *,
+    scale: Literal["response", "link"] | None = None,
+    interval: Literal["mean", "observation"] | None = None,
+    level: float = 0.95,
+    exceed: float | None = None,
+    total: Flag = False,
+    by: str | None = None,
+    weights: str | None = None,
+    out: Out = None,
+    json: Json = False,
+    files: Files = FILES,
+) -> None:
+    """Predict from a saved GLMM, at any sites and times.
+
+    Parameters
+    ----------
+    fit
+        A fit saved by kronfit glmm --save.
+    new
+        A table with the predictors, sites and times. By default, the fitted rows.
+    scale
+        The scale of the predictions (response).
+    interval
+        An interval for the mean, or for a new observation (mean).
+    level
+        The coverage of the intervals.
+    exceed
+        Add the probability of exceeding this value.
+    total
+        Add the predictions up, with an interval for the sum.
+    by
+        Give a total for each value of these columns, as in year.
+    weights
+        In totals, weigh each row by this column, such as the area of a cell.
+    """
+    summed = total or by is not None or weights is not None
+    details = given(scale=scale, interval=interval, exceed=exceed)
+    if summed and details:
+        raise InputError("--scale, --interval and --exceed do not apply to totals.")
+    options.check_outputs([fit, new], out=out)
+    model = load_glmm(fit, "Prediction")
+    table = _fitted_rows(model) if new is None else files.table(new, None, _labels(model))
+    with stopping_at_once():
+        if summed:
+            result = model.total(table, level=level, **given(by=split(by) or None, weights=weights))
+            result = result.reset_index(drop=by is None)
+        else:
+            result = _beside(table, model.predict(table, level=level, **details))
+    show_table(result, out, json, "totals" if summed else "predictions")
+
+
+def _designs(model: Any) -> list[Any]:
+    return [part.design for part in getattr(model, "parts", [model])]
+
+
+def _fitted_rows(model: Any) -> Any:
+    design = _designs(model)[0]
+    return design.frame.iloc[design.kept]
+
+
+def _labels(model: Any) -> list[str]:
+    """The columns in which the fitted data held text."""
+    return [
+        name
+        for design in _designs(model)
+        for name in design.inputs
+        if design.frame[name].dtype.kind == "O"
+    ]
+
+
+def _beside(table: Any, predictions: Any) -> Any:
+    """The new rows, then their predictions. A column in the way is renamed, never lost."""
+    result = table.reset_index(drop=True)
+    for name in predictions:
+        other = name
+        while other in result:
+            other += "_input"
+        result = result.rename(columns={name: other})
+        result[name] = predictions[name].to_numpy()
+    return result
