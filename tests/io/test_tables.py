@@ -61,6 +61,7 @@ FORMS = {
     "padded title": "Cases by area;;;;;\n;;;;;\nExported;2020-05-01;;;;\n" + EUROPEAN,
     "group names": "where,,when,counts,,\n" + CLEAN,
     "blank rows": CLEAN.replace("\n01003", "\n\n  \n,,,,,\n01003") + "\n\n",
+    "rule": CLEAN.replace("big\n", "big\n-,-,---,-,-,-\n"),
     "spaces": CLEAN.replace(",", " , ").replace("North East", "North\u00a0 East"),
     "space before a quote": CLEAN.replace(",North East", ', "North East"'),
     "empty last column": CLEAN.replace("\n", ",\n"),

@@ -43,12 +43,14 @@ def report(fit: str, /, *, out: str = "report.html") -> None:
         The page to write.
     """
     from kronfit.io.archive import load
-    from kronfit.io.output import check_output
+    from kronfit.io.output import atomic, check_output
 
     check_output(out, [fit], (".html", ".htm"))
-    from kronfit.plots.report import report as write_report
+    from kronfit import plots
 
-    write_report(load(fit), out)
+    page = plots.report(load(fit))
+    with atomic(out) as stream:
+        stream.write(page.encode(errors="replace"))
     tell(f"Wrote {out}.")
 
 

@@ -42,8 +42,8 @@ def mle(
     groups
         One mean a group. An NPY file with a label for each sample, or a column of the long table.
     covariates
-        A regression mean. An NPY file with the design matrix, or columns of the long table,
-        which get an intercept.
+        A regression mean. An NPY file with a row for each sample, or columns of the long table.
+        An intercept is added.
     constant_along
         A mean that is constant along these axes, as in 2 or time.
     structure
@@ -74,9 +74,9 @@ def mle(
     if sum(map(bool, (mean == "zero", groups, covariates, constant_along))) > 1:
         raise InputError("Give one of --mean zero, --groups, --covariates and --constant-along.")
     options.check_outputs([data, groups, covariates], save, out)
-    Y, model = samples.read(data, files)
+    Y, model = samples.read(data, files, _names(groups), _names(covariates))
     model |= given(structure=_structure(structure), rng=seed)
-    model["mean"] = _mean(groups, covariates, constant_along, data, Y, model, files) or mean
+    model["mean"] = _mean(groups, covariates, constant_along) or mean
     if diagnose:
         with stopping_at_once():
             show(api.diagnose(Y, **model), as_json=json)
@@ -109,52 +109,17 @@ def _structure(text: str | None) -> Any:
     return {options.axis(name): entry for name, entry in named.items()}
 
 
-def _mean(
-    groups: str | None,
-    covariates: str | None,
-    along: str | None,
-    path: str,
-    Y: Any,
-    model: dict[str, Any],
-    files: Files,
-) -> Any:
-    import numpy as np
+def _names(source: str | None) -> list[str]:
+    """The columns or coordinates that an option names, unless it names a file."""
+    return [] if source is None or source.lower().endswith(".npy") else split(source)
 
-    from kronfit.io.arrays import read_labels
+
+def _mean(groups: str | None, covariates: str | None, along: str | None) -> Any:
+    from kronfit.io.arrays import read_array, read_labels
     from kronfit.matrix import means
 
-    if along:
-        return means.ConstantAlong(*map(options.axis, split(along)))
-    if not (source := groups or covariates):
-        return None
-    if source.lower().endswith(".npy"):
-        return (
-            means.Groups(read_labels(source)) if groups else means.Regression(files.array(source))
-        )
-    if "value" not in model:
-        raise InputError("With an array of samples, --groups and --covariates name an NPY file.")
-    values = _by_sample(path, Y, model, split(source), bool(groups), files)
     if groups:
-        return means.Groups(values.groupby(list(values), sort=True).ngroup().to_numpy())
-    if any(dtype.kind not in "biuf" for dtype in values.dtypes):
-        raise InputError("--covariates names columns of numbers. For labels, use --groups.")
-    return means.Regression(np.column_stack([np.ones(len(values)), values.to_numpy(float)]))
-
-
-def _by_sample(
-    path: str, Y: Any, model: dict[str, Any], columns: list[str], labels: bool, files: Files
-) -> Any:
-    """Columns of the long table, with one row a sample, in the order that `mle` takes them."""
-    from kronfit.matrix.samples import read_samples
-
-    sample = model["sample"]
-    table = files.table(path, [sample, *columns], [sample, *columns] if labels else [sample])
-    distinct = table.drop_duplicates()
-    bad = distinct.duplicated(sample) | distinct.isna().any(axis=1)
-    if bad.any():
-        raise InputError(
-            f"Each sample needs one value of {', '.join(columns)}. On {table.index.name} "
-            f"{distinct.index[bad][0]} of {path} it is missing, or differs from an earlier one."
-        )
-    order = read_samples(Y, sample=sample, axes=model["axes"], value=model["value"]).sample_labels
-    return distinct.set_index(sample, drop=False).loc[list(order), columns].reset_index(drop=True)
+        return means.Groups(groups if _names(groups) else read_labels(groups))
+    if covariates:
+        return means.Regression(_names(covariates) or read_array(covariates))
+    return means.ConstantAlong(*map(options.axis, split(along))) if along else None

@@ -1,5 +1,6 @@
 """Options that several commands share, and the reading of the files that they name."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -139,7 +140,9 @@ class Samples:
     value: str | None = None
     variable: str | None = None
 
-    def read(self, path: str, files: Files) -> tuple[Any, dict[str, Any]]:
+    def read(
+        self, path: str, files: Files, labels: Sequence[str] = (), numbers: Sequence[str] = ()
+    ) -> tuple[Any, dict[str, Any]]:
         """The data, and the options that tell `mle` how they are laid out."""
         from kronfit.io.files import ARRAY_SUFFIXES, local_file
 
@@ -152,8 +155,8 @@ class Samples:
                 f"{Path(path).name} is read as a long table, with one value a row. Name its "
                 "columns, as in --sample subject --axes channel,time --value voltage."
             )
-        keys = [self.sample, *axes]
-        return files.table(path, [*keys, self.value], keys), layout
+        keys = [self.sample, *axes, *labels]
+        return files.table(path, [*keys, self.value, *numbers], keys), layout
 
 
 FILES, SAMPLES = Files(), Samples()

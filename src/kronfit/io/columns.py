@@ -145,7 +145,8 @@ class Column:
 
     def _refuse(self, bad: Array, kind: str, advice: str = "") -> InputError:
         more = f", nor are {bad.sum() - 1:,} later values" if bad.sum() > 1 else ""
-        units = " If that line holds units, delete it." if bad[0] and not more else ""
+        first = bad[0] and not more and not numbers.matches(self.texts[:1], r"\d|^#").any()
+        units = " If that line holds units, delete it." if first else ""
         return InputError(
             f"In column {quoted(self.name)}, {self._at(bad)} is not {kind}{more}.{units} "
             f"Correct it, or leave the cell empty if the value is missing. {advice}".strip()

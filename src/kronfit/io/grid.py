@@ -141,7 +141,9 @@ def split_header(
     else:
         raise InputError(f"The header cannot be on line {line} of {path}, which holds nothing.")
     names, width = grid[at : at + 1].rows()[0], int(grid.widths[at])
-    body = without_footer(path, grid[at + 1 :], sum(map(bool, names)))
+    # A rule under the header, or a row of units that has none, holds only dashes.
+    ruled = width > 1 and any(not "".join(row).strip("-=") for row in grid[at + 1 : at + 2].rows())
+    body = without_footer(path, grid[at + 1 + ruled :], sum(map(bool, names)))
     if not len(body):
         raise InputError(f"{path} has column names, on line {grid.lines[at]}, but no rows of data.")
     if _has_row_numbers(body, width):
