@@ -1,0 +1,1 @@
+"""Tests of a factor's structure and of separability, with their power."""

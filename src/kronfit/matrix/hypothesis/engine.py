@@ -1,0 +1,328 @@
+"""Flip-flop on a whole batch of data sets at once, for the value of the maximum.
+
+A batch has shape (data sets, samples, m1, m2, ...), and a zero mean. The quantity found is the
+*level*: the log-determinant of the fitted covariance divided by the number of cells. Twice a
+log-likelihood ratio is then samples x cells x a difference of levels.
+
+Matrices are small and many, so this uses NumPy's stacked products, on the one thread that
+`seeded_map` allows.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import cycle
+
+import numpy as np
+
+from kronfit.arrays import Array
+from kronfit.matrix.hypothesis.structures import UNSTRUCTURED, Structure
+
+MAX_STEPS = 20_000
+ROUNDING = 2e-15  # of one step's change in the level
+
+
+@dataclass(frozen=True)
+class Fit:
+    """`level` is NaN where no maximum was found.
+
+    `white()` gives the data whitened by the last iterate, whose level is `reached`. After castling
+    these are the smaller, equivalent data, and `shrink` relates the two (see `core_statistic`).
+    """
+
+    level: Array
+    reached: Array
+    white: Callable[[], Array]
+    shrink: float | None = None
+    roots: tuple[Array | None, ...] = ()  # Cholesky factors of the "cs" and "ar1" factors
+
+    @property
+    def scale(self) -> float:
+        return 1.0 if self.shrink is None else self.shrink
+
+
+def castlings(
+    shape: Sequence[int], samples: int, structures: Sequence[Structure]
+) -> Iterator[tuple[int, int, int]]:
+    """The exact reductions that apply, as (axis, its size, the number of vectors along it).
+
+    Castling replaces the size by vectors - size, and inverts every other factor, which would not
+    leave an AR(1) factor AR(1). A size of 0 ends it: the other factors then have no effect.
+    """
+    sizes = list(shape)
+    free = [axis for axis, structure in enumerate(structures) if structure == UNSTRUCTURED]
+    while free and all(structure.kind != "ar1" for structure in structures):
+        axis = max(free, key=sizes.__getitem__)
+        size = sizes[axis]
+        if size == 0 or 2 * size <= (vectors := samples * math.prod(sizes) // size):
+            return
+        yield axis, size, vectors
+        if size >= vectors:
+            return
+        sizes[axis] = vectors - size
+
+
+def fit(
+    batch: Array,
+    structures: Sequence[Structure],
+    tolerance: float,
+    *,
+    resume: int | None = None,
+    steps: int = MAX_STEPS,
+    castle: bool = True,
+) -> Fit:
+    """Fit one structure on each axis. `tolerance` bounds the error of the level; 0 is rounding.
+
+    `resume` names an axis to begin with, when the data are already white on all the others.
+    Without `castle` the whitened data keep their shape.
+    """
+    with np.errstate(all="ignore"):
+        if not castle:
+            return _flip_flop(batch, structures, tolerance, resume, steps)
+        for axis, size, vectors in castlings(batch.shape[2:], batch.shape[1], structures):
+            if size > vectors:
+                missing = np.full(len(batch), np.nan)
+                return Fit(missing, missing, lambda: batch, 0.0)
+            logdet, smaller = _castle(batch, axis + 2, vectors)
+            offset, weight = logdet / size - math.log(vectors), (vectors - size) / size
+            if not weight:
+                return Fit(offset, offset, lambda: batch, 0.0)
+            inner = fit(smaller, structures, tolerance, steps=steps)
+            level = offset + weight * (inner.level + math.log(vectors))
+            return Fit(level, level, inner.white, weight * inner.scale)
+        free = [(m, s) for m, s in zip(batch.shape[2:], structures, strict=True) if m > 1]
+        if batch.shape[1] == 2 and len(free) == 2 and set(free) == {(free[0][0], UNSTRUCTURED)}:
+            return _square_pair(batch.reshape(len(batch), 2, free[0][0], -1))
+        return _flip_flop(batch, structures, tolerance, resume, steps)
+
+
+def drop_in_level(
+    batch: Array, axis: int, null: Structure, alternative: Structure, tolerance: float
+) -> Array:
+    """The level with `null` on `axis`, less that with `alternative`. Other axes are free."""
+    narrow, wide = (one_structured(batch.ndim - 2, axis, s) for s in (null, alternative))
+    first = fit(batch, narrow, tolerance)
+    if first.shrink is not None:
+        return np.maximum(first.level - fit(batch, wide, tolerance).level, 0)
+    second = fit(first.white(), wide, tolerance, resume=axis)
+    return np.maximum(first.level - first.reached - second.level, 0)
+
+
+def one_structured(axes: int, axis: int, structure: Structure) -> list[Structure]:
+    return [structure if k == axis else UNSTRUCTURED for k in range(axes)]
+
+
+def core_statistic(batch: Array, tolerance: float) -> Array:
+    """tr(C^2) / cells - 1, for the sample covariance C of data whitened by the Kronecker MLE.
+
+    C has the spectrum of the samples' Gram matrix. Castling only multiplies that matrix's
+    departure from a multiple of the identity, by `shrink`.
+    """
+    count, samples, *shape = batch.shape
+    fitted = fit(batch, [UNSTRUCTURED] * len(shape), tolerance)
+    rows = fitted.white().reshape(count, samples, -1)
+    gram = rows @ rows.mT
+    spread = np.einsum("bij,bij->b", gram, gram) / np.einsum("bii->b", gram) ** 2 - 1 / samples
+    value = math.prod(shape) * (1 / samples + fitted.scale**2 * spread) - 1
+    return np.where(np.isfinite(fitted.level), value, np.nan)
+
+
+def _castle(batch: Array, axis: int, vectors: int) -> tuple[Array, Array]:
+    """The log-determinant of the Gram matrix along `axis`, and a basis of what it leaves out."""
+    turned = np.moveaxis(batch, axis, -1)
+    size = turned.shape[-1]
+    tall = turned.reshape(len(batch), vectors, size)
+    if size == vectors:
+        return 2 * np.linalg.slogdet(tall).logabsdet, batch
+    basis, upper = np.linalg.qr(tall, mode="complete")
+    logdet = 2 * np.log(np.abs(np.diagonal(upper, axis1=1, axis2=2))).sum(axis=1)
+    return logdet, np.moveaxis(basis[..., size:].reshape(*turned.shape[:-1], -1), -1, axis)
+
+
+def _square_pair(batch: Array) -> Fit:
+    """Two square matrices, where flip-flop crawls: they split along the pencil's eigenvectors."""
+    size = batch.shape[-1]
+    # Any rotation of the pair has the same fit, and this one leaves the first invertible.
+    cos, sin = math.cos(1), math.sin(1)
+    first, second = cos * batch[:, 0] + sin * batch[:, 1], cos * batch[:, 1] - sin * batch[:, 0]
+    values = np.linalg.eigvals(np.linalg.solve(first, second))
+    norms = 1 + np.abs(values) ** 2
+    level = 2 * np.linalg.slogdet(first).logabsdet / size + np.log(norms / (2 * size)).mean(axis=1)
+    blocks = np.stack([np.ones_like(values), values], axis=1) / np.sqrt(norms)[:, None]
+    return Fit(level, level, lambda: np.concatenate([blocks.real, blocks.imag], axis=2), 1.0)
+
+
+def _flip_flop(
+    batch: Array, structures: Sequence[Structure], tolerance: float, resume: int | None, steps: int
+) -> Fit:
+    count, shape = len(batch), batch.shape[2:]
+    axes = [k for k, s in enumerate(structures) if shape[k] > 1 and s.kind != "identity"]
+    if not axes:
+        level = np.log(np.mean(batch.reshape(count, -1) ** 2, axis=1))
+        return Fit(level, level, lambda: (batch.T * np.exp(-level / 2)).T)
+    axes.sort(key=lambda k: k != resume if resume is not None else structures[k] != UNSTRUCTURED)
+    state = _State.start(batch, structures)
+    finished: list[tuple[_State, Array]] = []
+    # With two axes every step shrinks the fall by the same ratio; with more, every sweep does.
+    span = len(axes) if len(axes) > 2 else 1
+    warm_up = 0 if resume is not None else len(axes) - 1
+    falls: list[Array] = []
+    for step, axis in enumerate(cycle(axes), start=1):
+        fall = state.advance(axis, structures[axis], precise=not tolerance)
+        falls = [*falls[1 - 2 * span :], fall]
+        if len(axes) == 1:
+            finished.append((state, state.level))
+            break
+        if step < warm_up + 2 * span:
+            continue
+        # The falls shrink geometrically, which gives the sum of those to come.
+        older, newer = sum(falls[:span]), sum(falls[span:])
+        flat = newer <= ROUNDING * span
+        rest = np.where(flat, 0, np.where(newer < older, newer**2 / (older - newer), np.inf))
+        done = (rest <= tolerance) | ~np.isfinite(state.level)
+        if step >= steps:
+            # Near an unattained maximum the falls shrink as 1 / step^2.
+            near = newer * step * batch[0].size < 0.1
+            rest, done = (
+                np.where(done, rest, np.where(near, newer * step, np.nan)),
+                np.ones_like(done),
+            )
+        if done.all():
+            finished.append((state, state.level - rest))
+            break
+        if 2 * done.sum() >= len(done):
+            finished.append((state.subset(done), (state.level - rest)[done]))
+            state, falls = state.subset(~done), [fall[~done] for fall in falls]
+    return _assemble(finished)
+
+
+@dataclass
+class _State:
+    """The data sets still being fitted. The samples' axis is next to last, where it is cheapest."""
+
+    index: Array
+    level: Array
+    data: Array
+    roots: list[Array | None]
+    pending: tuple[int, Array] | None = None  # a whitening step that is not yet applied
+
+    @classmethod
+    def start(cls, batch: Array, structures: Sequence[Structure]) -> "_State":
+        count = len(batch)
+        roots = [
+            np.tile(np.eye(size), (count, 1, 1)) if structure.kind in ("cs", "ar1") else None
+            for size, structure in zip(batch.shape[2:], structures, strict=True)
+        ]
+        data = np.ascontiguousarray(np.moveaxis(batch, 1, -2))
+        return cls(np.arange(count), np.zeros(count), data, roots)
+
+    def subset(self, keep: Array) -> "_State":
+        roots = [None if root is None else root[keep] for root in self.roots]
+        pending = self.pending and (self.pending[0], self.pending[1][keep])
+        return _State(self.index[keep], self.level[keep], self.data[keep], roots, pending)
+
+    def _fibres(self, axis: int) -> Array:
+        """A view of shape (data sets, blocks, size, vectors in a block)."""
+        count, *shape = self.data.shape
+        if axis == len(shape) - 2:
+            return self.data.reshape(count, 1, -1, shape[-1]).mT
+        return self.data.reshape(count, math.prod(shape[:axis]), shape[axis], -1)
+
+    def whiten(self) -> Array:
+        if self.pending is not None:
+            (axis, root), self.pending = self.pending, None
+            fibres, last = self._fibres(axis), axis == self.data.ndim - 3
+            if root.ndim == 2:
+                white = fibres / root[:, None, :, None]
+                white = white.mT if last else white
+            elif last:
+                white = fibres.mT @ np.ascontiguousarray(_invert_lower(root).mT)[:, None]
+            else:
+                white = _invert_lower(root)[:, None] @ fibres
+            self.data = white.reshape(self.data.shape)
+        return self.data
+
+    def advance(self, axis: int, structure: Structure, precise: bool) -> Array:
+        """Fit one factor given the others, and return the fall in the level."""
+        self.whiten()
+        fibres = self._fibres(axis)
+        vectors = fibres.shape[1] * fibres.shape[3]
+        if structure.kind == "diagonal":
+            root = pivots = np.sqrt(np.einsum("bkiv,bkiv->bi", fibres, fibres) / vectors)
+        else:
+            root = _root(fibres, precise) / math.sqrt(vectors)
+            if (old := self.roots[axis]) is not None:
+                whole = old @ root
+                self.roots[axis] = new = _cholesky(structure.closest(whole @ whole.mT))
+                root = _invert_lower(old) @ new
+            pivots = np.abs(np.diagonal(root, axis1=1, axis2=2))
+        fall = -2 * np.log(pivots).mean(axis=1)
+        self.level, self.pending = self.level - fall, (axis, root)
+        return fall
+
+
+def _assemble(finished: list[tuple[_State, Array]]) -> Fit:
+    states, levels = zip(*finished, strict=True)
+    order = np.argsort(np.concatenate([state.index for state in states]))
+
+    def join(parts: Sequence[Array]) -> Array:
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)[order]
+
+    roots = zip(*(state.roots for state in states), strict=True)
+    return Fit(
+        np.where(np.isfinite(level := join(levels)), level, np.nan),
+        join([state.level for state in states]),
+        lambda: np.moveaxis(join([state.whiten() for state in states]), -2, 1),
+        roots=tuple(None if parts[0] is None else join(parts) for parts in roots),
+    )
+
+
+def _root(fibres: Array, precise: bool) -> Array:
+    """A lower triangular square root of each Gram matrix. QR keeps twice the digits."""
+    count, blocks, size, width = fibres.shape
+    if not precise or blocks * width < size:
+        gram = fibres @ fibres.mT
+        gram = gram[:, 0] if blocks == 1 else gram.sum(axis=1)
+        try:
+            return np.linalg.cholesky(gram)
+        except np.linalg.LinAlgError:
+            pass
+    tall = fibres.mT.reshape(count, -1, size)
+    if tall.shape[1] < size:
+        tall = np.concatenate([tall, np.zeros((count, size - tall.shape[1], size))], axis=1)
+    return triangle(tall).mT
+
+
+def triangle(tall: Array) -> Array:
+    """The R of a QR factorisation, of one matrix or of a stack."""
+    return np.asarray(np.linalg.qr(tall, mode="r"))
+
+
+def _cholesky(stack: Array) -> Array:
+    """NaN for the matrices that are not positive definite, where NumPy refuses the whole stack."""
+    try:
+        return np.linalg.cholesky(stack)
+    except np.linalg.LinAlgError:
+        if len(stack) == 1:
+            return np.full_like(stack, np.nan)
+        return np.concatenate([_cholesky(part) for part in np.array_split(stack, 2)])
+
+
+def _invert_lower(lower: Array) -> Array:
+    """Invert triangular matrices by halves. NumPy's general inverse is several times slower."""
+    size = lower.shape[-1]
+    if size > 16:
+        half = size // 2
+        inverse = np.zeros(lower.shape)
+        top = inverse[:, :half, :half] = _invert_lower(lower[:, :half, :half])
+        bottom = inverse[:, half:, half:] = _invert_lower(lower[:, half:, half:])
+        inverse[:, half:, :half] = -bottom @ lower[:, half:, :half] @ top
+        return inverse
+    # Substitution, with the batch as the fastest axis.
+    entries = np.ascontiguousarray(lower.transpose(1, 2, 0))
+    inverse, at = np.zeros_like(entries), np.arange(size)
+    inverse[at, at] = 1 / entries[at, at]
+    entries = entries * -inverse[at, at][:, None]
+    for i in range(1, size):
+        np.einsum("kb,kjb->jb", entries[i, :i], inverse[:i, :i], out=inverse[i, :i])
+    return np.ascontiguousarray(inverse.transpose(2, 0, 1))

@@ -1,0 +1,279 @@
+"""Likelihood-ratio tests of the structure of one factor."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy.special import chdtrc
+
+from kronfit.arrays import Array, Seed
+from kronfit.errors import InputError
+from kronfit.linalg.blas import along
+from kronfit.linalg.factor import Factor
+from kronfit.matrix.hypothesis.data import Data, choice, read_data
+from kronfit.matrix.hypothesis.engine import drop_in_level, fit, one_structured
+from kronfit.matrix.hypothesis.montecarlo import Draw, MonteCarloTest, draw_white
+from kronfit.matrix.hypothesis.structures import NESTED, UNSTRUCTURED, Structure
+from kronfit.matrix.hypothesis.subsets import (
+    Blocks,
+    NoTestError,
+    Shape,
+    bounded,
+    informative,
+    largest_blocks,
+)
+from kronfit.matrix.means import Design
+from kronfit.matrix.samples import Axes
+from kronfit.results import TestResult, check_simulations
+
+NULLS = {
+    "identity": "a multiple of the identity",
+    "diagonal": "diagonal",
+    "cs": "compound symmetric",
+    "ar1": "AR(1)",
+}
+NORMAL = "independent normal samples with a separable covariance"
+REWEIGHTINGS = 4
+
+
+def test_factor(
+    Y: Any,
+    axis: int | str,
+    null: Any = "identity",
+    *,
+    alternative: str = "unstructured",
+    mean: Any = "free",
+    method: str = "auto",
+    simulations: int = 999,
+    rng: Seed = 0,
+    workers: int | None = None,
+    sample: Any = None,
+    axes: Any = None,
+    value: Any = None,
+) -> TestResult:
+    """Test that the factor of one axis has the structure `null`, the others being unstructured.
+
+    `axis` counts as in `Y` (1 for rows), or is a name. `null` is "identity", "diagonal", "cs",
+    "ar1", or a matrix known up to scale. The p-value is the exact Monte Carlo one where the null
+    law is free of parameters, and otherwise a parametric bootstrap; `method="chi2"` asks for the
+    large-sample one. `Y`, `mean`, `sample`, `axes` and `value` are as in `mle`.
+    """
+    choice("method", method, ("auto", "chi2"))
+    check_simulations(simulations)
+    data = read_data(Y, mean, sample, axes, value)
+    at = data.axes.find(axis)
+    described = NULLS.get(null) if isinstance(null, str) else "a multiple of the given matrix"
+    whitener = None
+    if not isinstance(null, str):
+        whitener, null = _whitener(data, at, null, alternative), "identity"
+    require_nested(null, alternative, data.shape[at])
+
+    def plan(data: Data) -> Ratio:
+        times = _times(data, at) if "ar1" in (null, alternative) else ()
+        return Ratio.largest(data.shape, data.n, data.dof, at, null, alternative, times)
+
+    data = data.screened(
+        lambda data: plan(data).blocks,
+        at,
+        structured=alternative != "unstructured",
+        any_variances=null == "diagonal",
+    )
+    ratio = plan(data)
+    test = ratio.test()
+    samples = data.standardise(data.contrasts(), None if null == "diagonal" else at)
+    if whitener is not None:
+        samples = along(whitener, samples, at + 1)
+    observed = math.inf if data.refuted else test.observe(samples)
+    words: dict[str, Any] = {
+        "null": f"the factor of the {data.axes.names[at]} axis is {described}",
+        "df": ratio.df if ratio.whole else None,
+    }
+    title = f"Likelihood-ratio test, {null} against {alternative}"
+    if method == "chi2":
+        if not ratio.whole:
+            raise NoTestError(
+                "With so few samples the likelihood ratio of the whole is infinite or constant, so "
+                "it has no chi-square law. method='auto' tests subsets."
+            )
+        return TestResult(
+            observed,
+            float(chdtrc(ratio.df, observed)),
+            f"{title}, chi-square approximation",
+            assumptions=f"{NORMAL}, and a large n; in small samples it rejects far too often",
+            notes=data.notes,
+            **words,
+        )
+    if data.refuted and not ratio.pivotal:
+        return TestResult(observed, 0.0, title, assumptions=NORMAL, notes=data.notes, **words)
+    if ratio.pivotal:
+        draw, how, assumptions = None, "exact Monte Carlo", NORMAL
+    else:
+        draw, how = ratio.fitted_null(data), "parametric bootstrap"
+        assumptions = "independent samples with a separable covariance, normal up to a scale each"
+    law = test.null_law(simulations, rng, workers, draw)
+    return test.result(
+        observed, law, data.notes, method=f"{title}, {how}", assumptions=assumptions, **words
+    )
+
+
+test_factor.__test__ = False  # type: ignore[attr-defined]
+
+
+def require_nested(null: str, alternative: str, size: int) -> None:
+    choice("null", null, NULLS)
+    choice("alternative", alternative, NESTED)
+    if null not in NESTED[alternative]:
+        raise InputError(
+            f"The structure {null!r} is not a special case of {alternative!r}, so there is no "
+            "likelihood-ratio test between them. Compare the AIC of two kf.mle fits."
+        )
+    if size < 2:
+        raise InputError("The axis has one level, so its factor has no structure to test.")
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """Twice the log-likelihood ratio, added over the windows of the tested axis."""
+
+    blocks: Blocks
+    n: int
+    dof: int
+    axis: int
+    null: Structure
+    alternative: Structure
+
+    @classmethod
+    def largest(
+        cls,
+        shape: Shape,
+        n: int,
+        dof: int,
+        axis: int,
+        null: str,
+        alternative: str,
+        times: tuple[float, ...],
+    ) -> "Ratio":
+        """On the whole shape if the ratio is finite there, and else on the largest subsets."""
+        narrow, wide = (Structure(k, times if k == "ar1" else ()) for k in (null, alternative))
+        if shape[axis] < 2:
+            raise NoTestError("One usable level is left on the axis, so there is nothing to test.")
+        if wide != UNSTRUCTURED and _has_maximum(shape, dof, axis, wide):
+            blocks = Blocks(shape, shape, axis)
+        else:
+            blocks = largest_blocks(shape, dof, axis)
+        return cls(blocks, n, dof, axis, narrow, wide)
+
+    @property
+    def whole(self) -> bool:
+        return self.blocks.block == self.blocks.shape
+
+    @property
+    def df(self) -> int:
+        size = self.blocks.block[self.axis]
+        return self.alternative.parameters(size) - self.null.parameters(size)
+
+    @property
+    def pivotal(self) -> bool:
+        """Whether maps that leave the statistic alone take white data to every null law.
+
+        Compound symmetry has such maps, which scale the mean of the levels and the rest apart,
+        but they mix the windows.
+        """
+        one_window = len(self.blocks.windows(self.axis)) == 1
+        return self.null.kind in ("identity", "diagonal") or (self.null.kind == "cs" and one_window)
+
+    def test(self) -> MonteCarloTest:
+        return MonteCarloTest(self, self.blocks, self.dof)
+
+    def __call__(self, batch: Array, accuracy: float) -> Array:
+        weight = self.n * math.prod(self.blocks.block)
+        tolerance = accuracy * math.sqrt(2 * self.df) / weight
+        total = np.zeros(len(batch))
+        for window in self.blocks.windows(self.axis):
+            part = batch[(slice(None),) * (self.axis + 2) + (window,)]
+            pair = self.null.on(window), self.alternative.on(window)
+            total += weight * drop_in_level(part, self.axis, *pair, tolerance)
+        return total
+
+    def fitted_null(self, data: Data) -> Draw:
+        """A sampler of the null model, with the fitted factor and a fitted scale for each sample.
+
+        The scales keep the test valid for heavy tails. They are found by reweighting, as in
+        Tyler's estimator, because a plain fit adapts to the largest samples and so hides them.
+        """
+        groups = self.blocks.stack(data.standardise(data.residuals, self.axis))
+        structures = one_structured(len(data.shape), self.axis, self.null)
+        variances = np.ones(data.n)
+        for _ in range(REWEIGHTINGS):
+            weighted = np.moveaxis(np.moveaxis(groups, 1, -1) / np.sqrt(variances), -1, 1)
+            fitted = fit(weighted, structures, 1e-5, castle=False)
+            variances = variances * (fitted.white() ** 2).reshape(len(groups), data.n, -1).mean(
+                (0, 2)
+            )
+            variances = np.maximum(variances / variances.mean(), 1e-6)
+        # Taking out the mean has mixed the samples, and so evened out their scales.
+        leverage = (data.basis**2).sum(axis=1)
+        variances = (variances * self.dof / data.n - leverage) / np.maximum(1 - 2 * leverage, 1 / 3)
+        roots = fitted.roots[self.axis]
+        assert roots is not None
+        roots = roots / np.linalg.norm(roots, axis=(1, 2), keepdims=True)
+        root = np.linalg.cholesky((roots @ roots.mT).mean(axis=0))
+        scales = np.sqrt(np.maximum(variances, 0.02))
+        return partial(
+            _draw_elliptical, self.blocks.group_shape, self.axis, root, scales, data.design
+        )
+
+
+def _draw_elliptical(
+    shape: Shape,
+    axis: int,
+    root: Array,
+    scales: Array,
+    design: Design,
+    count: int,
+    rng: np.random.Generator,
+) -> Array:
+    white = rng.standard_normal((len(scales), count, math.prod(shape)))
+    white *= scales[:, None, None] / np.linalg.norm(white, axis=2, keepdims=True)
+    coloured = along(root, white.reshape(-1, count, *shape), axis + 2)
+    # The data sets pass for one more axis, so that the mean is taken out of all at once.
+    together = Data(coloured, Axes.plain(coloured.shape[1:]), design)
+    return together.contrasts().swapaxes(0, 1)
+
+
+def _has_maximum(shape: Shape, dof: int, axis: int, structure: Structure) -> bool:
+    """For a structured factor there is no formula, so fit a few data sets in general position."""
+    if dof < 1 or not informative(shape, dof, axis):
+        return False
+    if bounded(shape, dof):
+        return True
+    others = [m for k, m in enumerate(shape) if k != axis]
+    if not bounded(others, dof * shape[axis]):
+        return False
+    trials = draw_white(dof, shape, 3, np.random.default_rng(0))
+    found = fit(trials, one_structured(len(shape), axis, structure), 1e-7, steps=400)
+    return bool(
+        np.isfinite(found.level).all() and np.allclose(found.level, found.reached, atol=1e-6)
+    )
+
+
+def _times(data: Data, axis: int) -> tuple[float, ...]:
+    return tuple(range(data.shape[axis]))
+
+
+def _whitener(data: Data, axis: int, matrix: Any, alternative: str) -> Array:
+    if alternative != "unstructured":
+        raise InputError("A given matrix can be tested only against alternative='unstructured'.")
+    factor = Factor("null", matrix)
+    if factor.size != data.shape[axis]:
+        raise InputError(
+            f"The null matrix has {factor.size} rows, and the {data.axes.names[axis]} axis has "
+            f"{data.shape[axis]} levels."
+        )
+    labels = data.axes.labels[axis]
+    if factor.labels is not None and labels is not None:
+        order = factor.positions(labels)
+        factor = Factor("null", factor.matrix[np.ix_(order, order)])
+    return factor.whiten(np.eye(factor.size))

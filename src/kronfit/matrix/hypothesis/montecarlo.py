@@ -1,0 +1,148 @@
+"""Simulating a statistic in seeded batches, and comparing data with the result."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from kronfit.arrays import Array, Seed
+from kronfit.errors import ConvergenceError
+from kronfit.limits import require_memory
+from kronfit.matrix.hypothesis.engine import triangle
+from kronfit.matrix.hypothesis.subsets import Blocks, Shape, by
+from kronfit.parallel import seeded_map
+from kronfit.results import TestResult, check_simulations, monte_carlo_pvalue
+
+JOB = 2**19  # numbers drawn at once, for one task of a worker
+BATCH = 2**17  # numbers fitted at once, so that they stay in cache
+ACCURACY = 1e-3  # of a simulated statistic, in standard deviations of its null law
+
+Draw = Callable[[int, np.random.Generator], Array]
+
+
+def simulate(
+    statistic: Callable[[Array], Array],
+    draw: Draw,
+    size: int,
+    count: int,
+    rng: Seed,
+    workers: int | None,
+) -> Array:
+    """`statistic` of `count` data sets from `draw`, each of which holds about `size` numbers."""
+    require_memory(64.0 * size, "One simulated data set", "Test a subset of the levels.")
+    step = max(1, JOB // size)
+    jobs = [min(step, count - start) for start in range(0, count, step)]
+    task = partial(_job, statistic, draw)
+    return np.concatenate(seeded_map(task, jobs, rng=rng, workers=workers))
+
+
+def _job(
+    statistic: Callable[[Array], Array], draw: Draw, count: int, rng: np.random.Generator
+) -> Array:
+    data = draw(count, rng)
+    pieces = np.array_split(data, min(count, -(-data.size // BATCH)))
+    return np.concatenate([statistic(piece) for piece in pieces])
+
+
+def draw_white(dof: int, shape: Shape, count: int, rng: np.random.Generator) -> Array:
+    """Data sets whose sums of squares and products are those of `dof` standard normal samples.
+
+    Past one sample a cell, the rows of the Bartlett factor stand in, so the cost stops growing.
+    """
+    cells = math.prod(shape)
+    if dof <= cells:
+        # Drawn in the order in which the engine stores them.
+        return np.moveaxis(rng.standard_normal((count, *shape[:-1], dof, shape[-1])), -2, 1)
+    factor, at = np.zeros((count, cells, cells)), np.arange(cells)
+    for row in range(cells - 1):
+        factor[:, row, row + 1 :] = rng.standard_normal((count, cells - row - 1))
+    factor[:, at, at] = np.sqrt(rng.chisquare(dof - at, (count, cells)))
+    return factor.reshape(count, cells, *shape)
+
+
+def compress(samples: Array) -> Array:
+    """At most one sample a cell, with the same sums of squares and products."""
+    cells = samples[0].size
+    if len(samples) <= cells:
+        return samples
+    return triangle(samples.reshape(-1, cells)).reshape(cells, *samples.shape[1:])
+
+
+@dataclass(frozen=True)
+class MonteCarloTest:
+    """A statistic of the sums of squares and products, on each group of `blocks`.
+
+    `statistic(batch, accuracy)` takes data sets of the shape of one group.
+    """
+
+    statistic: Callable[[Array, float], Array]
+    blocks: Blocks
+    dof: int
+
+    def of_groups(self, batch: Array, accuracy: float = ACCURACY) -> Array:
+        """The statistics of whole data sets, one column a group."""
+        groups = self.blocks.stack(batch)
+        flat = groups.reshape(-1, *groups.shape[2:])
+        return self.statistic(flat, accuracy).reshape(-1, len(batch)).T
+
+    def observe(self, samples: Array) -> float:
+        """The largest statistic of the groups, to full precision."""
+        values = self.of_groups(compress(samples)[None], 0.0)
+        if np.isnan(values).any():
+            raise ConvergenceError(
+                f"The likelihood of the {by(self.blocks.block)} samples has no maximum that could "
+                "be found, so the statistic is undefined. The data are probably close to "
+                "degenerate: see kf.diagnose."
+            )
+        return float(values.max())
+
+    def null_law(
+        self, simulations: int, rng: Seed, workers: int | None, draw: Draw | None = None
+    ) -> Array:
+        """Draws of one group's statistic: enough that Bonferroni's p-value can be as small."""
+        shape = self.blocks.group_shape
+        cells = math.prod(shape)
+        rows = self.dof if draw else min(self.dof, cells)
+        return simulate(
+            partial(_roughly, self.statistic),
+            draw or partial(draw_white, self.dof, shape),
+            rows * cells,
+            (check_simulations(simulations) + 1) * len(self.blocks.groups) - 1,
+            rng,
+            workers,
+        )
+
+    def pvalue(self, observed: float, law: Array) -> tuple[float, float]:
+        pvalue, error = monte_carlo_pvalue(observed, law)
+        groups = len(self.blocks.groups)
+        return min(1.0, groups * pvalue), groups * error
+
+    def result(
+        self, observed: float, law: Array, notes: tuple[str, ...], **rest: Any
+    ) -> TestResult:
+        pvalue, error = self.pvalue(observed, law)
+        notes += self.blocks.notes()
+        if failed := int(np.isnan(law).sum()):
+            notes += (f"{failed} simulated fits did not converge, and count against rejection.",)
+        details = rest.pop("details", {})
+        if self.blocks.block != self.blocks.shape:
+            details = {
+                "subset_shape": self.blocks.block,
+                "subsets": len(self.blocks.every()),
+            } | details
+        return TestResult(
+            observed,
+            pvalue,
+            mc_error=error,
+            simulations=len(law),
+            notes=notes,
+            details=details,
+            **rest,
+        )
+
+
+def _roughly(statistic: Callable[[Array, float], Array], batch: Array) -> Array:
+    return statistic(batch, ACCURACY)

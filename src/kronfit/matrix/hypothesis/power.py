@@ -1,0 +1,275 @@
+"""The power of a test, and the number of samples that it needs, by simulation."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from kronfit.arrays import Array, Seed
+from kronfit.errors import InputError, TooLargeError
+from kronfit.limits import require_memory
+from kronfit.linalg.blas import matmul
+from kronfit.linalg.kronecker import Kronecker
+from kronfit.matrix.hypothesis import separability
+from kronfit.matrix.hypothesis.data import Data, choice, read_data
+from kronfit.matrix.hypothesis.factor import Ratio, require_nested
+from kronfit.matrix.hypothesis.montecarlo import MonteCarloTest, draw_white, simulate
+from kronfit.matrix.hypothesis.square import square_test
+from kronfit.matrix.hypothesis.subsets import NoTestError, Shape, by
+from kronfit.matrix.means import Regression
+from kronfit.matrix.thresholds import checked_shape, samples_lost, whole_number
+from kronfit.parallel import seeded_map
+from kronfit.results import check_simulations
+
+MAX_N, MAX_N_BOOTSTRAP = 100_000, 1000
+EXACT_REPLICATES, BOOTSTRAP_REPLICATES = 2000, 200
+
+
+@dataclass(frozen=True, repr=False)
+class Power:
+    """The share of simulated studies of `n` samples that rejected, and its Monte Carlo error."""
+
+    n: int
+    power: float
+    mc_error: float
+    level: float
+    replicates: int
+    method: str
+    truth: str
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def summary(self) -> str:
+        return (
+            f"With n = {self.n}, the power at the {100 * self.level:g}% level is {self.power:.1%} "
+            f"(Monte Carlo error {self.mc_error:.1%}, {self.replicates} simulated studies).\n"
+            f"Test: {self.method}.\nTruth: normal samples; {self.truth}."
+        )
+
+    __repr__ = summary
+
+
+def power(
+    shape: Iterable[int],
+    n: int,
+    *,
+    test: str = "factor",
+    correlation: float = 0.3,
+    covariance: Any = None,
+    axis: int | None = None,
+    null: str = "identity",
+    alternative: str = "unstructured",
+    method: str = "auto",
+    mean: Any = "free",
+    level: float = 0.05,
+    replicates: int | None = None,
+    rng: Seed = 0,
+    workers: int | None = None,
+) -> Power:
+    """How often a test rejects, for `n` normal samples of this shape.
+
+    `test` is "factor" (with `axis`, by default the last, `null` and `alternative`),
+    "separability" (with `method`) or "square". The truth is `covariance`: a `Kronecker`, a list of
+    them to be added, or a matrix over the cells. Without it, `correlation` sets a standard one,
+    which the result describes. `mean` is "free", "zero" or the rank of a regression design.
+    """
+    shape, n = checked_shape(shape), whole_number(n, "n")
+    choice("test", test, ("factor", "separability", "square"))
+    choice("method", method, separability.METHODS[:4] if test == "separability" else ("auto",))
+    _fraction("level", level, 0.001)
+    at = len(shape) - 1 if axis is None else whole_number(axis, "axis") - 1
+    if at >= len(shape):
+        raise InputError(f"axis must be from 1 to {len(shape)}, as in the data; got {axis}.")
+    lost = samples_lost(mean)
+    dof = n - lost
+    resampled: Callable[[Data, int, np.random.Generator], float] | None = None
+    if test == "factor":
+        require_nested(null, alternative, shape[at])
+        ratio = Ratio.largest(shape, n, dof, at, null, alternative, tuple(range(shape[at])))
+        exact, name = (
+            ratio.test(),
+            f"likelihood ratio on axis {at + 1}, {null} against {alternative}",
+        )
+        resampled = None if ratio.pivotal else partial(_factor_pvalue, ratio)
+    elif test == "separability":
+        separability.require_axes(shape)
+        method = separability.default_method(shape, dof) if method == "auto" else method
+        name = f"separability, method {method!r}"
+        if method == "projection":
+            resampled = _projection_pvalue
+        else:
+            exact = separability.exact_test(method, shape, n, dof)
+    else:
+        if n != 1 or shape != (shape[0],) * 2:
+            raise InputError(f"The square test takes n = 1 square matrix; got {n} of {by(shape)}.")
+        exact, name = square_test(shape[0], False), "dependence in one square matrix"
+    if covariance is None:
+        terms, truth = _standard_truth(test, shape, at, null, correlation)
+    else:
+        terms, truth = _given_truth(covariance, shape), "the given covariance"
+
+    generator = np.random.default_rng(rng)
+    default = EXACT_REPLICATES if resampled is None else BOOTSTRAP_REPLICATES
+    count = check_simulations(default if replicates is None else replicates, "replicates")
+    simulations = math.ceil(5 / level) - 1
+    if resampled is None:
+        pvalues = _exact_pvalues(exact, terms, count, max(count, simulations), generator, workers)
+        if exact.blocks.block != shape:
+            name += f", on subsets of {by(exact.blocks.block)}"
+    else:
+        if dof < 2:
+            raise NoTestError(f"The mean leaves {dof} residual degrees of freedom; a test needs 2.")
+        study = partial(_one_study, resampled, terms, (n, *shape), lost, simulations)
+        pvalues = seeded_map(study, range(count), rng=generator, workers=workers)
+    rate = float(np.mean(np.array(pvalues) <= level))
+    # An exact test's critical value is simulated too, which adds about as much error again.
+    variance = rate * (1 - rate) / count * (2 if resampled is None else 1)
+    return Power(n, rate, math.sqrt(variance), float(level), count, name, truth)
+
+
+def samples_for_power(shape: Iterable[int], target: float = 0.8, **options: Any) -> Power:
+    """The `power` at the smallest n found to reach `target`. It takes the options of `power`.
+
+    The search doubles n and then bisects, with the same seed at each n. The default test of
+    separability changes with n, and loses power where it does, so the search keeps to one side:
+    the answer is an n from which the default has the target power for good.
+    """
+    shape = checked_shape(shape)
+    _fraction("target", target, 0.01)
+    if options.get("test") == "square":
+        raise InputError("The square test uses one matrix. Call power() with n = 1 at each size.")
+    options["rng"] = int(np.random.default_rng(options.get("rng", 0)).integers(2**63))
+    lost = samples_lost(options.get("mean", "free"))
+
+    def enough(n: int) -> Power | None:
+        try:
+            found = power(shape, n, **options)
+        except NoTestError:
+            return None
+        return found if found.power >= target else None
+
+    # A bootstrap's cost grows with n, and an exact test's does not.
+    if options.get("test") == "separability":
+        exact = options.get("method") in ("lrt", "core")
+    else:
+        exact = options.get("null") != "ar1"
+    low, high, limit = lost, lost + 2, MAX_N if exact else MAX_N_BOOTSTRAP
+    if options.get("test") == "separability" and options.get("method", "auto") == "auto":
+        separability.require_axes(shape)
+        high = lost + (separability.default_switch(shape) or 2)
+    while (best := enough(high)) is None:
+        if high >= limit:
+            raise TooLargeError(
+                f"The power is still below {target:.0%} at n = {high:,}, where the search stops. "
+                "The departure is very small, or the test is blind to it. power() takes any n."
+            )
+        low, high = high, 2 * high
+    while high - low > max(1, high // 100):
+        middle = (low + high) // 2
+        if found := enough(middle):
+            high, best = middle, found
+        else:
+            low = middle
+    return best
+
+
+def _fraction(name: str, value: Any, margin: float) -> None:
+    if not isinstance(value, Real) or not margin <= float(value) <= 1 - margin:
+        raise InputError(f"{name} must be from {margin} to {1 - margin}; got {value!r}.")
+
+
+def _standard_truth(
+    test: str, shape: Shape, axis: int, null: str, rho: float
+) -> tuple[list[Kronecker], str]:
+    if not isinstance(rho, Real) or not -1 < rho < 1:
+        raise InputError(f"correlation must lie between -1 and 1; got {rho!r}.")
+    require_memory(64.0 * sum(m * m for m in shape), f"A study of {by(shape)}", "Use fewer levels.")
+    white = {f"axis {k}": np.eye(m) for k, m in enumerate(shape, start=1)}
+    lags = {name: np.abs(np.subtract.outer(*[np.arange(len(m))] * 2)) for name, m in white.items()}
+    decaying = {name: float(rho) ** lag for name, lag in lags.items()}
+    if test == "square":
+        return [Kronecker(decaying)], f"AR(1) correlation {rho:g} along both axes"
+    if test == "separability":
+        text = f"AR(1) correlation {rho:g} along every axis, plus white noise of equal variance"
+        return [Kronecker(decaying), Kronecker(white)], text
+    name = f"axis {axis + 1}"
+    if null == "ar1":
+        even = np.where(lags[name] == 0, 1.0, rho)
+        return [Kronecker(white | {name: even})], f"correlation {rho:g} between all of {name}"
+    return [Kronecker(white | {name: decaying[name]})], f"AR(1) correlation {rho:g} along {name}"
+
+
+def _given_truth(covariance: Any, shape: Shape) -> list[Kronecker]:
+    several = isinstance(covariance, list | tuple) and any(
+        isinstance(c, Kronecker) for c in covariance
+    )
+    terms = [
+        term if isinstance(term, Kronecker) else Kronecker({"covariance": term})
+        for term in (covariance if several else [covariance])
+    ]
+    for term in terms:
+        if term.sizes not in (shape, (math.prod(shape),)):
+            raise InputError(f"The covariance has sizes {by(term.sizes)}, not {by(shape)}.")
+    return terms
+
+
+def _draw(terms: list[Kronecker], shape: Shape, count: int, rng: np.random.Generator) -> Array:
+    """`count` data sets; `shape` begins with the number of samples."""
+    return np.sum([t.sample(count * shape[0], rng=rng) for t in terms], axis=0).reshape(
+        count, *shape
+    )
+
+
+def _draw_compressed(
+    root: Array, dof: int, shape: Shape, count: int, rng: np.random.Generator
+) -> Array:
+    white = draw_white(dof, shape, count, rng)
+    return matmul(white.reshape(-1, len(root)), root.T).reshape(white.shape)
+
+
+def _exact_pvalues(
+    test: MonteCarloTest,
+    terms: list[Kronecker],
+    count: int,
+    simulations: int,
+    rng: np.random.Generator,
+    workers: int | None,
+) -> list[float]:
+    """The null law has no parameters, so one simulation of it serves every study."""
+    shape, cells = test.blocks.shape, math.prod(test.blocks.shape)
+    law = test.null_law(simulations, rng, workers)
+    draw = partial(_draw, terms, (test.dof, *shape))
+    if test.dof > cells:
+        total = Kronecker({"covariance": sum(term.dense() for term in terms)})
+        draw = partial(_draw_compressed, total.cholesky().dense(), test.dof, shape)
+    statistics = simulate(test.of_groups, draw, min(test.dof, cells) * cells, count, rng, workers)
+    return [test.pvalue(float(value), law)[0] for value in statistics.max(axis=1)]
+
+
+def _one_study(
+    pvalue: Callable[[Data, int, np.random.Generator], float],
+    terms: list[Kronecker],
+    shape: Shape,
+    lost: int,
+    simulations: int,
+    _: int,
+    rng: np.random.Generator,
+) -> float:
+    groups = np.arange(shape[0])[:, None] % max(lost, 1) == np.arange(lost)
+    mean = Regression(groups.astype(float)) if lost > 1 else ("zero", "free")[lost]
+    return pvalue(read_data(_draw(terms, shape, 1, rng)[0], mean), simulations, rng)
+
+
+def _factor_pvalue(ratio: Ratio, data: Data, simulations: int, rng: np.random.Generator) -> float:
+    test = ratio.test()
+    law = test.null_law(simulations, rng, 1, ratio.fitted_null(data))
+    return test.pvalue(test.observe(data.contrasts()), law)[0]
+
+
+def _projection_pvalue(data: Data, simulations: int, rng: np.random.Generator) -> float:
+    return separability.projection_test(data, "projection", None, simulations, rng, 1).pvalue

@@ -1,0 +1,229 @@
+"""Tests that the covariance of replicated matrices or tensors is a Kronecker product."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy.special import chdtrc
+
+from kronfit.arrays import Array, Seed
+from kronfit.errors import InputError
+from kronfit.matrix.hypothesis import projection
+from kronfit.matrix.hypothesis.data import Data, choice, read_data
+from kronfit.matrix.hypothesis.departure import TERMS, Departure, measure
+from kronfit.matrix.hypothesis.engine import core_statistic, fit
+from kronfit.matrix.hypothesis.montecarlo import MonteCarloTest, compress
+from kronfit.matrix.hypothesis.structures import UNSTRUCTURED
+from kronfit.matrix.hypothesis.subsets import Blocks, NoTestError, Shape, by, largest_blocks
+from kronfit.matrix.thresholds import whole_number
+from kronfit.results import TestResult, check_simulations
+
+METHODS = ("auto", "lrt", "core", "projection", "lrt-chi2", "projection-chi2")
+NULL = "the covariance is separable"
+NORMAL = "independent normal samples; with heavy tails it rejects far too often"
+TITLES = {
+    "lrt": "Likelihood-ratio test of separability",
+    "core": "Core-spectrum test of separability",
+    "projection": "Studentised projection test of separability",
+}
+# The residual degrees of freedom from which the bootstrap runs, and is the default. One projection
+# alone needs more. benchmarks/test_sizes.py measures the size at both, and the power below.
+BOOTSTRAP_FROM = 24
+SINGLE_PROJECTION_FROM = 199
+
+
+def test_separability(
+    Y: Any,
+    *,
+    method: str = "auto",
+    components: int | Sequence[int] | None = None,
+    mean: Any = "free",
+    simulations: int = 999,
+    rng: Seed = 0,
+    workers: int | None = None,
+    sample: Any = None,
+    axes: Any = None,
+    value: Any = None,
+) -> TestResult:
+    """Test that the covariance of the samples is a Kronecker product.
+
+    The default is the projection test, which survives heavy tails, from 25 samples (with a free
+    mean). Below that it is an exact test for normal data: "lrt" if there are more samples than
+    cells, and otherwise "core". `components` sets how many leading eigenvectors of each axis the
+    projection test uses. `details` holds the size of the departure, as `separability_departure`
+    gives it. `Y`, `mean`, `sample`, `axes` and `value` are as in `mle`.
+    """
+    choice("method", method, METHODS)
+    check_simulations(simulations)
+    data = _read(Y, mean, sample, axes, value)
+    if components is not None and method == "auto":
+        method = "projection"
+    if method == "auto":
+        method = default_method(data.shape, data.dof)
+    if method.startswith("projection"):
+        result = projection_test(data, method, components, simulations, rng, workers)
+    elif components is not None:
+        raise InputError(f"components= belongs to the projection test, not to {method!r}.")
+    else:
+        result = _normal_test(data, method, simulations, rng, workers)
+    departure = measure(data.contrasts())
+    return replace(
+        result,
+        notes=(*result.notes, str(departure)),
+        details={**result.details, **departure.to_dict()},
+    )
+
+
+test_separability.__test__ = False  # type: ignore[attr-defined]
+
+
+def separability_departure(
+    Y: Any,
+    *,
+    terms: int = TERMS,
+    mean: Any = "free",
+    sample: Any = None,
+    axes: Any = None,
+    value: Any = None,
+) -> Departure:
+    """The share of the sample covariance that the nearest Kronecker product, and each further
+    term, explains. It needs no MLE, and depends on the units of the rows and columns."""
+    data = _read(Y, mean, sample, axes, value)
+    return measure(data.contrasts(), whole_number(terms, "terms"))
+
+
+def _read(*arguments: Any) -> Data:
+    data = read_data(*arguments)
+    require_axes(data.shape)
+    return data
+
+
+def require_axes(shape: Shape) -> None:
+    if len(shape) < 2 or min(shape) < 2:
+        raise InputError(
+            f"Separability needs two axes or more, each with two levels or more; a sample has "
+            f"shape {by(shape)}. Drop any axis of length 1."
+        )
+
+
+def default_method(shape: Shape, dof: int) -> str:
+    if dof >= (default_switch(shape) or math.inf):
+        return "projection"
+    return "lrt" if dof >= math.prod(shape) else "core"
+
+
+def default_switch(shape: Shape) -> int | None:
+    """The residual degrees of freedom from which the default is the projection test, if ever."""
+    if len(shape) > projection.MAX_AXES:
+        return None
+    return bootstrap_from(projection.checked_components(None, shape))
+
+
+def bootstrap_from(components: Shape) -> int:
+    return BOOTSTRAP_FROM if math.prod(components) > 1 else SINGLE_PROJECTION_FROM
+
+
+def projection_test(
+    data: Data, method: str, components: Any, simulations: int, rng: Seed, workers: int | None
+) -> TestResult:
+    counts = projection.checked_components(components, data.shape)
+    words: dict[str, Any] = {"null": NULL, "details": {"components": counts}}
+    title = f"{TITLES['projection']} ({by(counts)} components)"
+    if method == "projection-chi2":
+        observed, df = projection.observe(data.residuals, counts), math.prod(counts)
+        return _chi_square(observed, df, title, **words)
+    if data.dof < (least := bootstrap_from(counts)):
+        raise NoTestError(
+            f"With {by(counts)} components the bootstrap can be trusted from {least} residual "
+            f"degrees of freedom, and there are {data.dof}. Leave out method= and components= to "
+            "get a test that is valid at this n."
+        )
+    return TestResult.from_simulations(
+        projection.observe(data.residuals, counts),
+        projection.bootstrap(data.residuals, data.basis, counts, simulations, rng, workers),
+        method=f"{title}, empirical bootstrap",
+        assumptions="independent, identically distributed errors with finite fourth moments. It "
+        "is conservative, and sees only departures along the leading components",
+        **words,
+    )
+
+
+def exact_test(method: str, shape: Shape, n: int, dof: int) -> MonteCarloTest:
+    """The "lrt" or "core" test for this shape."""
+    cells = math.prod(shape)
+    if method == "core":
+        return MonteCarloTest(_core, largest_blocks(shape, dof), dof)
+    if dof < cells:
+        raise NoTestError(
+            f"The likelihood ratio needs as many residual degrees of freedom as cells ({cells:,}), "
+            f"and there are {dof}. method='core' works with fewer."
+        )
+    return MonteCarloTest(partial(_ratio, n), Blocks(shape, shape), dof)
+
+
+def _normal_test(
+    data: Data, method: str, simulations: int, rng: Seed, workers: int | None
+) -> TestResult:
+    kind = method.removesuffix("-chi2")
+    data = data.screened(lambda data: exact_test(kind, data.shape, data.n, data.dof).blocks)
+    test, notes = exact_test(kind, data.shape, data.n, data.dof), data.notes
+    df = _df(data.shape) if kind == "lrt" else None
+    if df == 0:
+        raise NoTestError(f"Only {by(data.shape)} levels are usable, so there is nothing to test.")
+    samples = compress(data.standardise(data.contrasts()))
+    if kind == "lrt" and _singular(samples):
+        observed = math.inf
+        notes += ("Some cells are constant or linearly dependent, as no separable law allows.",)
+    else:
+        observed = test.observe(samples)
+    if df is not None and method != kind:
+        return _chi_square(observed, df, TITLES[kind], null=NULL, notes=notes)
+    return test.result(
+        observed,
+        test.null_law(simulations, rng, workers),
+        notes,
+        method=f"{TITLES[kind]}, exact Monte Carlo",
+        null=NULL,
+        assumptions=NORMAL,
+        df=df,
+    )
+
+
+def _chi_square(observed: float, df: int, title: str, **words: Any) -> TestResult:
+    return TestResult(
+        observed,
+        float(chdtrc(df, observed)),
+        f"{title}, chi-square approximation",
+        assumptions="many independent normal samples; otherwise it rejects far too often",
+        df=df,
+        **words,
+    )
+
+
+def _df(shape: Shape) -> int:
+    return UNSTRUCTURED.parameters(math.prod(shape)) - sum(map(UNSTRUCTURED.parameters, shape))
+
+
+def _singular(samples: Array) -> bool:
+    """Judged after whitening by the Kronecker MLE, which takes out the factors' conditioning."""
+    structures = [UNSTRUCTURED] * (samples.ndim - 1)
+    white = (
+        fit(samples[None], structures, 0.0, castle=False).white()[0].reshape(-1, samples[0].size)
+    )
+    return bool(np.linalg.matrix_rank(white, rtol=1e-11) < len(white))
+
+
+def _ratio(n: int, batch: Array, accuracy: float) -> Array:
+    count, cells, *shape = batch.shape  # one stand-in sample a cell
+    tolerance = accuracy * math.sqrt(2 * _df(tuple(shape))) / (n * cells)
+    separable = fit(batch, [UNSTRUCTURED] * len(shape), tolerance).level
+    free = fit(batch.reshape(count, cells, cells), [UNSTRUCTURED], tolerance).level
+    return n * cells * np.maximum(separable - free, 0)
+
+
+def _core(batch: Array, accuracy: float) -> Array:
+    # This statistic is not stationary at the MLE: its error is the root of the level's.
+    return core_statistic(batch, 10 * accuracy**2 / batch[0].size)

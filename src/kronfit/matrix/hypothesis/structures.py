@@ -1,0 +1,75 @@
+"""The structures that a test can put on one factor, each fitted to a whole batch at once."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kronfit.arrays import Array
+
+# The structures that each one contains.
+NESTED = {
+    "identity": (),
+    "diagonal": ("identity",),
+    "cs": ("identity",),
+    "ar1": ("identity",),
+    "unstructured": ("identity", "diagonal", "cs", "ar1"),
+}
+_GRID = np.linspace(-1, 1, 33)
+
+
+@dataclass(frozen=True)
+class Structure:
+    """A family of factors, closed under scaling. `times` places the levels of an AR(1) one."""
+
+    kind: str
+    times: tuple[float, ...] = ()
+
+    def parameters(self, size: int) -> int:
+        """How many there are, apart from the scale."""
+        counts = {"identity": 0, "diagonal": size - 1, "unstructured": size * (size + 1) // 2 - 1}
+        return counts.get(self.kind, 1)
+
+    def on(self, window: slice) -> "Structure":
+        return Structure(self.kind, self.times[window])
+
+    def closest(self, scatter: Array) -> Array:
+        """The most likely "cs" or "ar1" covariance for each of a stack of sample covariances."""
+        if self.kind == "ar1":
+            return _autoregressive(scatter, np.array(self.times))
+        size = scatter.shape[-1]
+        common = scatter.sum(axis=(1, 2))[:, None, None] / size
+        rest = (np.einsum("bii->b", scatter)[:, None, None] - common) / (size - 1)
+        return rest * np.eye(size) + (common - rest) / size
+
+
+IDENTITY, DIAGONAL, UNSTRUCTURED = map(Structure, ("identity", "diagonal", "unstructured"))
+
+
+def _autoregressive(scatter: Array, times: Array) -> Array:
+    """Search rho on ever finer grids. The likelihood needs three sums for each distinct gap."""
+    order = np.argsort(times)
+    before, after = order[:-1], order[1:]
+    steps = np.diff(times[order])
+    signed = bool((steps == np.round(steps)).all() and (steps % 2 == 1).any())
+    unit = 1.0 if signed else steps.min()
+    gaps, which, counts = np.unique(steps / unit, return_inverse=True, return_counts=True)
+    member = np.eye(len(gaps))[which]
+    late, cross, early = (
+        (scatter[:, i, j] @ member)[:, None]
+        for i, j in ((after, after), (after, before), (before, before))
+    )
+    first = scatter[:, order[0], order[0], None]
+    rows = np.arange(len(scatter))
+    centre, reach = np.zeros(len(scatter)), 14.0
+    while reach > 1e-6:
+        grid = centre[:, None] + reach * _GRID
+        rho = np.tanh(np.clip(grid, -14, 14))
+        rho = rho if signed else np.abs(rho)
+        decay = rho[..., None] if gaps[-1] == 1 else rho[..., None] ** gaps
+        fresh = 1 - decay**2
+        total = first + ((late - decay * (2 * cross - decay * early)) / fresh).sum(axis=2)
+        best = np.argmin(len(times) * np.log(total) + (np.log(fresh) * counts).sum(axis=2), axis=1)
+        centre, reach = grid[rows, best], reach / 16
+    lags = np.abs(np.subtract.outer(times, times)) / unit
+    lags = np.round(lags) if signed else lags
+    return (total[rows, best] / len(times))[:, None, None] * rho[rows, best, None, None] ** lags
