@@ -30,9 +30,13 @@ def test_matrices_follow_the_quadratic_form():
                 edge = "unique" if d == 1 else "nonunique"
                 expected = "unique" if q < 0 else edge if q in (0, d * d) else "unbounded"
                 assert generic_verdict((m1, m2), n, "zero") == expected, (m1, m2, n)
-                assert generic_verdict((m1, 2, m2), 1, "zero") == generic_verdict((m1, m2), 3) or (
-                    m2 < 3
-                )
+
+
+def test_long_castling_chains_of_tensors_agree_with_single_steps():
+    for m1 in range(9, 60):
+        for m2 in range(m1 // 2 + 1, m1):
+            castled = (2 * m2 - m1, 2, m2)
+            assert generic_verdict((m1, 2, m2), 1, "zero") == generic_verdict(castled, 1, "zero")
 
 
 @pytest.mark.parametrize(

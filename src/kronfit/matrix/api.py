@@ -1,0 +1,260 @@
+"""`mle` and `diagnose`: check the request, choose the path, and assemble the result."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from math import exp, inf, nan, prod
+from typing import Any
+
+import numpy as np
+
+from kronfit.arrays import Array, Seed
+from kronfit.errors import ConvergenceError, InputError
+from kronfit.kernels.base import number
+from kronfit.linalg.blas import matmul, threads_for
+from kronfit.matrix import general, unfold
+from kronfit.matrix.descent import Descent
+from kronfit.matrix.diagnosis import Diagnosis, explain
+from kronfit.matrix.estimate import Estimate
+from kronfit.matrix.factors import structure_for
+from kronfit.matrix.frame import Frame
+from kronfit.matrix.general import Data
+from kronfit.matrix.judge import judge, loglik_of
+from kronfit.matrix.likelihood import check_matrix_t
+from kronfit.matrix.means import design_for
+from kronfit.matrix.residuals import Residuals
+from kronfit.matrix.samples import Samples, read_samples
+from kronfit.matrix.thresholds import whole_number
+from kronfit.matrix.verdict import MLEError, Verdict
+
+TOLERANCE = 1e-8
+SWEEPS = 10_000
+
+
+def mle(
+    Y: Any,
+    *,
+    mean: Any = "free",
+    structure: Any = None,
+    shrinkage: float | str | None = None,
+    df: float | str | None = None,
+    nonunique: str = "raise",
+    method: str = "auto",
+    tol: float = TOLERANCE,
+    max_iter: int | None = None,
+    sample: str | None = None,
+    axes: Sequence[str] | None = None,
+    value: str | None = None,
+    rng: Seed = 0,
+) -> Estimate:
+    """The maximum-likelihood Kronecker covariance of samples Y, of shape (n, m1, m2, ...).
+
+    Raises `MLEError` unless the estimate is certified unique or, for the models that have no such
+    theory, is a strict local maximum.
+
+    Y: an array (in memory, memory-mapped or Dask), a DataArray, or a long table whose columns
+        `sample`, `axes` and `value` name. NaN marks a missing entry.
+    mean: "free", "zero", `Regression(X)`, `Groups(labels)` or `ConstantAlong(*axes)`.
+    structure: for each axis, or as {axis: name}: "unstructured", "identity", "diagonal", "cs"
+        or "ar1". Axes count as in Y, so that 1 is the rows.
+    shrinkage: the weight in (0, 1] of a diagonal target, or "cv" to cross-validate it.
+    df: the degrees of freedom of a matrix t, or "estimate".
+    nonunique: "any" returns one maximiser where there are many.
+    method: "flipflop" runs plain sweeps, after the verdict, and keeps their trace.
+    tol: the Frobenius norm, of the whitened covariances minus I, at which to stop.
+    """
+    _choose("nonunique", nonunique, "raise", "any")
+    _choose("method", method, "auto", "flipflop")
+    tol = number("tol", tol, 0, 1)
+    limit = None if max_iter is None else whole_number(max_iter, "max_iter")
+    weight = None if _is(shrinkage, "cv") else _weight(shrinkage)
+    freedom = None if _is(df, "estimate") else _freedom(df)
+    samples, generator = read_samples(Y, sample, axes, value), np.random.default_rng(rng)
+    names = structure_for(structure, samples.axes)
+    if freedom != inf:
+        check_matrix_t(samples.axes.shape)
+    with _threads(samples):
+        data = Data.of(samples, design_for(mean, samples))
+        residuals = _plain(data, names) if weight == 0 and freedom == inf else None
+        if residuals is None:
+            if method != "auto":
+                raise InputError(
+                    "Plain flip-flop is for complete normal samples, unstructured factors, no "
+                    "shrinkage, and a mean that is free in each cell. Leave out `method`."
+                )
+            return _fit_general(data, names, freedom, weight, tol, limit, generator)
+        found = judge(residuals, tol, limit if method == "auto" else None, generator)
+        accepted = [Verdict.UNIQUE] + [Verdict.NONUNIQUE] * (nonunique == "any")
+        if found.verdict not in accepted or found.descent is None:
+            raise MLEError(explain(found, data, names))
+        descent = found.descent if method == "auto" else _flip_flop(residuals, tol, limit)
+        roots = [np.ones((1, 1))] * len(names)
+        for k, root, scale in zip(
+            residuals.kept, descent.frame.roots, residuals.scales, strict=True
+        ):
+            roots[k] = root / scale[:, None]
+        trace = _trace(residuals, descent)
+        return _assemble(data, names, found.verdict, roots, 1.0, trace, dimension=found.dimension)
+
+
+def diagnose(
+    Y: Any,
+    *,
+    mean: Any = "free",
+    structure: Any = None,
+    sample: str | None = None,
+    axes: Sequence[str] | None = None,
+    value: str | None = None,
+    rng: Seed = 0,
+) -> Diagnosis:
+    """Whether the MLE for these samples exists and is unique, with the evidence. See `mle`."""
+    samples, generator = read_samples(Y, sample, axes, value), np.random.default_rng(rng)
+    names = structure_for(structure, samples.axes)
+    with _threads(samples):
+        data = Data.of(samples, design_for(mean, samples))
+        if (residuals := _plain(data, names)) is not None:
+            return explain(judge(residuals, TOLERANCE, None, generator), data, names)
+        try:
+            fit = _fit_general(data, names, inf, 0.0, TOLERANCE, None, generator)
+        except MLEError as error:
+            return error.diagnosis
+    return Diagnosis(fit.verdict, None, None, fit.loglik, (), ())
+
+
+def _is(value: Any, word: str) -> bool:
+    return isinstance(value, str) and value == word
+
+
+def _choose(name: str, value: Any, *words: str) -> None:
+    if not any(_is(value, word) for word in words):
+        raise InputError(f"{name} must be {' or '.join(map(repr, words))}; got {value!r}.")
+
+
+def _weight(shrinkage: Any) -> float:
+    if shrinkage is None or (isinstance(shrinkage, int | float) and shrinkage in (0, 1)):
+        return float(shrinkage or 0)
+    return number('shrinkage, unless it is "cv",', shrinkage, 0, 1)
+
+
+def _freedom(df: Any) -> float:
+    if df is None or (isinstance(df, float) and df == inf):
+        return inf
+    return number('df, unless it is "estimate",', df, 0, 1e7)
+
+
+def _threads(samples: Samples) -> AbstractContextManager[None]:
+    return threads_for(max(samples.axes.shape))
+
+
+def _plain(data: Data, structure: tuple[str, ...]) -> Residuals | None:
+    """The residuals, if the theory of existence and uniqueness applies."""
+    return data.residuals if {*structure} == {"unstructured"} and not data.design.tied else None
+
+
+def _trace(residuals: Residuals, descent: Descent) -> Array:
+    trace = np.array(descent.trace)
+    trace[:, 0] = loglik_of(residuals, trace[:, 0])
+    return trace
+
+
+def _flip_flop(residuals: Residuals, tolerance: float, limit: int | None) -> Descent:
+    descent = Descent(Frame.of(residuals))
+    for _ in range(limit or SWEEPS):
+        descent.evaluate()
+        if descent.residual <= tolerance and descent.exact:
+            return descent
+        descent.flip_flop()
+    raise ConvergenceError(
+        f"Flip-flop still had a residual of {descent.residual:.1e} after {len(descent.trace)} "
+        'sweeps. It is slow near the threshold: use method="auto", or raise max_iter.',
+        _trace(residuals, descent),
+    )
+
+
+def _fit_general(
+    data: Data,
+    structure: tuple[str, ...],
+    df: float | None,
+    weight: float | None,
+    tolerance: float,
+    limit: int | None,
+    rng: np.random.Generator,
+) -> Estimate:
+    if data.survey is not None and df != inf:
+        raise InputError(
+            "The matrix t needs complete samples. Drop those with NaN, or leave out df."
+        )
+    if (found := general.proved_unbounded(data, structure, weight != 0, rng)) is not None:
+        raise MLEError(explain(found, data, structure))
+    extra: dict[str, Any] = {}
+    if weight is None:
+        from kronfit.matrix.validation import choose_weight
+
+        weight, extra["cv"] = choose_weight(data, structure, df or 10.0, rng)
+    outcome = general.fit(data, structure, df, weight, tolerance, limit, rng)
+    state, point = outcome.ascent, outcome.ascent.point
+    if state.failure:
+        raise MLEError(explain(outcome.finding, data, structure))
+    if state.model.df < inf and not weight:
+        extra["inflation"] = tuple(state.inflation(rng))
+    if df is None and state.model.df == inf:
+        extra["notes"] = ("The tails are no heavier than normal, so df is infinite.",)
+    if data.survey is not None:
+        extra["observed"] = tuple(data.survey.shares)
+        extra["n_missing"] = int(data.samples.values.size - data.survey.counts.sum())
+    return _assemble(
+        data,
+        structure,
+        outcome.finding.verdict,
+        [factor.root for factor in point.factors],
+        exp(point.log_scale),
+        np.array(state.trace),
+        shift=point.shift,
+        rho=tuple(getattr(factor, "rho", nan) for factor in point.factors),
+        df=state.model.df,
+        df_estimated=df is None,
+        df_variance=outcome.df_variance,
+        scale_slope=outcome.scale_slope,
+        shrinkage=weight,
+        **extra,
+    )
+
+
+def _assemble(
+    data: Data,
+    structure: tuple[str, ...],
+    verdict: Verdict,
+    roots: Sequence[Array],
+    scale: float,
+    trace: Array,
+    shift: Array | None = None,
+    notes: tuple[str, ...] = (),
+    **extra: Any,
+) -> Estimate:
+    design, axes = data.design, data.samples.axes
+    sizes = [unfold.norm(root) / len(root) ** 0.5 for root in roots]
+    roots = tuple(root / size for root, size in zip(roots, sizes, strict=True))
+    coefficients = data.coefficients if shift is None else data.coefficients + shift
+    if design.expand is not None:
+        coefficients = matmul(design.expand, coefficients)
+    elif not design.rank:
+        coefficients = np.zeros((1, prod(axes.shape)))
+    for k, root in enumerate(roots):
+        if root.diagonal().min() < 1e-4 and len(levels := general.nearly_dependent(root, 1e11)):
+            notes += (f"There is very nearly a linear dependence among {axes.spell(k, levels)}.",)
+    cells = prod(m for k, m in enumerate(axes.shape) if k not in design.tied)
+    return Estimate(
+        axes=axes,
+        n=data.samples.n,
+        verdict=verdict,
+        loglik=float(trace[-1, 0]),
+        roots=roots,
+        scale=scale * prod(sizes) ** 2,
+        structure=structure,
+        mean_model=design.kind,
+        coefficients=coefficients,
+        terms=design.terms,
+        mean_parameters=design.rank * cells,
+        trace=trace,
+        notes=notes,
+        **{"rho": (nan,) * len(roots), "inflation": (1.0,) * (len(roots) + 1), **extra},
+    )
