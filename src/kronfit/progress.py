@@ -50,6 +50,7 @@ def _open_bar(total: int | None) -> Any:
     )
     bar.add_task("", total=total)
     bar.start()
+    bar.console.show_cursor(True)  # or a process that is killed would leave it hidden
     return bar
 
 

@@ -1,6 +1,7 @@
 """The arrays that a data frame becomes. Nothing below the design step sees anything else."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from kronfit.arrays import Array
 
@@ -29,3 +30,16 @@ class Rows:
     y: Array | None = None
     trials: Array | None = None
     weights: Array | None = None
+
+    def take(self, rows: Array) -> "Rows":
+        """Some of the rows. The terms keep all their points."""
+
+        def pick(values: Array | None) -> Any:
+            return None if values is None else values[rows]
+
+        terms = tuple(
+            TermRows(term.points, tuple(map(pick, term.index)), pick(term.multiplier))
+            for term in self.terms
+        )
+        rest = map(pick, (self.kept, self.y, self.trials, self.weights))
+        return Rows(self.X[rows], self.offset[rows], terms, *rest)

@@ -5,7 +5,7 @@ times slower than staying with one. Heavy work therefore goes through SciPy's, f
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -46,8 +46,16 @@ def matmul(a: Array, b: Array) -> Array:
     if not (a.size and b.size):
         return np.zeros((a.shape[0], b.shape[1]), a.dtype)
     flip_a, flip_b = not a.flags.c_contiguous, not b.flags.c_contiguous
+    if len(a) == 1:
+        gemv = routine("gemv", np.result_type(a, b))
+        return gemv(1.0, b if flip_b else b.T, a[0], trans=flip_b)[None]
     gemm = routine("gemm", np.result_type(a, b))
     return gemm(1.0, b if flip_b else b.T, a if flip_a else a.T, trans_a=flip_b, trans_b=flip_a).T
+
+
+def product_for(order: int) -> Callable[[Array, Array], Array]:
+    """The matrix product for a hot loop: NumPy's has less overhead while one thread runs."""
+    return matmul if order >= THREADED_FROM else np.dot
 
 
 def along(matrix: Array, x: Array, axis: int) -> Array:

@@ -1,3 +1,79 @@
-def invert(a):
-    import numpy as np
-    return np.asfortranarray(np.linalg.inv(a)), np.linalg.slogdet(a)[1]
+"""Inverses and square roots of symmetric matrices."""
+
+import numpy as np
+
+from kronfit.arrays import Array
+from kronfit.linalg.blas import routine
+
+_potrf, _trtri, _trmm, _lauum = (routine(name) for name in ("potrf", "trtri", "trmm", "lauum"))
+
+
+def invert_triangle(lower: Array) -> Array:
+    """The inverse of a lower triangle, which may be overwritten.
+
+    Halving puts most of the work into TRMM, which runs about twice as fast as TRTRI.
+    """
+    half = len(lower) // 2
+    if half <= 32:
+        return _trtri(lower, 1, 0, 1)[0]
+    top = lower[:half, :half] = invert_triangle(lower[:half, :half])
+    bottom = lower[half:, half:] = invert_triangle(lower[half:, half:])
+    corner = _trmm(-1.0, top, lower[half:, :half], 1, 1)
+    lower[half:, :half] = _trmm(1.0, bottom, corner, 0, 1, 0, 0, 1)
+    return lower
+
+
+def cholesky(matrix: Array) -> Array:
+    """The lower Cholesky factor. A matrix in Fortran order is overwritten."""
+    lower, info = _potrf(matrix, 1, 1, 1)
+    if info:
+        raise np.linalg.LinAlgError("the matrix is not positive definite")
+    return lower
+
+
+def invert_factored(lower: Array) -> Array:
+    """The inverse of a matrix from its Cholesky factor, which is overwritten."""
+    return _mirror(_lauum(invert_triangle(lower), 1, 1)[0])
+
+
+def invert(matrix: Array) -> tuple[Array, float]:
+    """The inverse and log-determinant of a positive definite matrix, which may be overwritten."""
+    lower = cholesky(matrix)
+    logdet = 2 * float(np.log(lower.diagonal()).sum())
+    return invert_factored(lower), logdet
+
+
+def invert_indefinite(matrix: Array) -> tuple[Array, float, int]:
+    """The inverse, log |determinant| and number of negative eigenvalues."""
+    scale = 1 / np.sqrt(np.abs(matrix).max(axis=0))
+    scaled = matrix * scale * scale[:, None]
+    factor, pivots, info = routine("sytrf")(scaled, lower=1, lwork=64 * len(scale))
+    if info:
+        raise np.linalg.LinAlgError("the matrix is singular")
+    # Bunch-Kaufman pivots are 1 x 1, or 2 x 2 with one eigenvalue of each sign.
+    diagonal, pairs = factor.diagonal(), np.flatnonzero(pivots < 0)[::2]
+    blocks = diagonal[pairs] * diagonal[pairs + 1] - factor[pairs + 1, pairs] ** 2
+    determinants = np.r_[diagonal[pivots > 0], blocks]
+    logdet = float(np.log(np.abs(determinants)).sum() - 2 * np.log(scale).sum())
+    inverse = routine("gesv")(scaled, np.diag(scale))[2] * scale[:, None]
+    return np.asfortranarray((inverse + inverse.T) / 2), logdet, int((determinants < 0).sum())
+
+
+def root(matrix: Array) -> Array:
+    """R with R R' equal to a positive semidefinite matrix, and as many columns as its rank."""
+    factor, pivots, rank, _ = routine("pstrf")(matrix, lower=1)
+    return np.tril(factor[:, :rank])[np.argsort(pivots)]
+
+
+def _mirror(lower: Array) -> Array:
+    """The symmetric matrix with this lower triangle; the upper one must be zero."""
+    n = len(lower)
+    if n <= 256:
+        full = np.add(lower, lower.T, order="F")
+        full.T.reshape(-1)[:: n + 1] *= 0.5
+        return full
+    for start in range(0, n, 128):  # in strips, which stay in the cache
+        strip, below = slice(start, start + 128), slice(start + 128, n)
+        lower[strip, strip] = _mirror(lower[strip, strip])
+        lower[strip, below] = lower[below, strip].T
+    return lower

@@ -1,0 +1,190 @@
+"""A random term as the solvers see it: a grid of cells with a Kronecker covariance.
+
+Blocks of vectors have one vector a row: (k, rows) on the data, and (k, *grid.shape) on a grid.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+
+import numpy as np
+from scipy import sparse
+
+from kronfit.arrays import Array
+from kronfit.kernels import IID
+from kronfit.kernels.base import Chain
+from kronfit.kernels.factor import Factor
+
+
+@dataclass(frozen=True)
+class Projection:
+    """The sparse matrix A from cells to rows. `index` and `weight` are (entries a row, rows)."""
+
+    index: Array
+    weight: Array | None
+    size: int
+
+    def gather(self, cells: Array) -> Array:
+        picked = cells.reshape(len(cells), self.size).take(self.index, axis=1)
+        if self.weight is not None:
+            picked = picked * self.weight
+        return picked[:, 0] if len(self.index) == 1 else picked.sum(axis=1)
+
+    def scatter(self, rows: Array) -> Array:
+        cells, index = np.empty((len(rows), self.size)), self.index.ravel()
+        for out, row in zip(cells, rows, strict=True):
+            amounts = row if self.weight is None else (row * self.weight).ravel()
+            out[:] = np.bincount(index, amounts, self.size)
+        return cells
+
+    @cached_property
+    def squared(self) -> "Projection":
+        return self if self.weight is None else replace(self, weight=self.weight**2)
+
+    @cached_property
+    def matrix(self) -> sparse.csr_array:
+        rows = np.broadcast_to(np.arange(self.index.shape[1]), self.index.shape)
+        weight = np.ones(self.index.shape) if self.weight is None else self.weight
+        entries = weight.ravel(), (rows.ravel(), self.index.ravel())
+        return sparse.csr_array(entries, shape=(self.index.shape[1], self.size))
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """One axis of a grid, with each row's point on it; or several points, with their `shares`.
+
+    `slots` places the kernel's parameters in the model's vector. `source` is the factor's position
+    in the formula's term, and None for the axis of length 1 that leads a term with no Markov axis.
+    """
+
+    factor: Factor
+    index: Array
+    slots: dict[str, int]
+    source: int | None
+    shares: Array | None = None
+
+
+class Grid:
+    """The first axis is Markov, and is called time whatever it measures; the rest form a section.
+
+    By default the longest Markov axis leads.
+    """
+
+    def __init__(
+        self,
+        dimensions: Sequence[Dimension],
+        multiplier: Array | None,
+        slot: int,
+        lead: int | None = None,
+    ) -> None:
+        given = [d for d in dimensions if d.source is not None]
+        chains = [d for d in given if d.factor.chain is not None and lead in (None, d.source)]
+        self.rows = given[0].index.shape[-1]
+        unit = Dimension(
+            Factor(IID(), np.zeros((1, 1)), {}), np.zeros(self.rows, np.int8), {}, None
+        )
+        first = max(chains, key=lambda d: d.factor.size, default=unit)
+        self.dimensions = (first, *(d for d in given if d is not first))
+        self.multiplier, self.slot = multiplier, slot
+        self.shape = tuple(d.factor.size for d in self.dimensions)
+        self.size = math.prod(self.shape)
+        self.times, self.section = self.shape[0], math.prod(self.shape[1:])
+        self.slots = [slot, *(s for d in self.dimensions for s in d.slots.values())]
+        self.interpolated = any(d.shares is not None for d in self.dimensions)
+        #: Whether so few cells are seen that working row by row is cheaper than using the grid.
+        self.scattered = self.size > 50 * self.rows and not self.interpolated
+        self._last = Field(self, math.nan, tuple(d.factor for d in self.dimensions))
+
+    def led_by(self, source: int | None) -> "Grid":
+        if source == self.dimensions[0].source:
+            return self
+        return Grid(self.dimensions, self.multiplier, self.slot, source)
+
+    @cached_property
+    def projection(self) -> Projection:
+        index = np.zeros((1, self.rows), np.int64)
+        weight = None if self.multiplier is None else self.multiplier[None]
+        for d in self.dimensions:
+            index = (index[:, None] * d.factor.size + d.index).reshape(-1, self.rows)
+            if d.shares is not None:
+                weight = d.shares if weight is None else weight[:, None] * d.shares
+                weight = weight.reshape(index.shape)
+        return Projection(index, weight, self.size)
+
+    def at(self, theta: Array) -> "Field":
+        """The field at these parameters: the same object as last time if none of its own moved."""
+        last = self._last
+        factors = tuple(
+            factor.at({name: float(theta[slot]) for name, slot in d.slots.items()})
+            for factor, d in zip(last.factors, self.dimensions, strict=True)
+        )
+        if factors != last.factors or theta[self.slot] != last.variance:
+            self._last = last = Field(self, float(theta[self.slot]), factors)
+        return last
+
+
+Join = Callable[[Array, Array], Array]
+Spread = Callable[[int, Array], Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """A grid with its covariance: `variance` times the Kronecker product of `factors`."""
+
+    grid: Grid
+    variance: float
+    factors: tuple[Factor, ...]
+
+    @property
+    def chain(self) -> Chain:
+        chain = self.factors[0].chain
+        assert chain is not None
+        return chain
+
+    def slots(self, axis: int) -> dict[str, int]:
+        return self.grid.dimensions[axis].slots
+
+    def scatter(self, rows: Array) -> Array:
+        return self.grid.projection.scatter(rows).reshape(-1, *self.grid.shape)
+
+    def derivatives(self, cells: Array) -> dict[int, Array]:
+        """dK times each vector, for each of the term's parameters, by slot."""
+        slopes: dict[int, Array] = {}
+        for axis in np.argsort(self.grid.shape)[::-1].tolist():  # the largest is applied least
+            factor = self.factors[axis]
+            if self.grid.dimensions[axis].source is None:
+                continue
+            slopes = {slot: factor.apply(x, axis + 1) for slot, x in slopes.items()}
+            for name, slot in self.slots(axis).items():
+                slopes[slot] = factor.apply(cells, axis + 1, name)
+            cells = factor.apply(cells, axis + 1)
+        for slope in slopes.values():
+            slope *= self.variance
+        return slopes | {self.grid.slot: cells}
+
+    def matrices(
+        self, first: int = 0, join: Join = np.kron, spread: Spread = lambda axis, m: m
+    ) -> Iterator[tuple[int, Array]]:
+        """The derivatives, by slot, of the covariance of the axes from `first` on.
+
+        The one in the variance comes first; times the variance, it is the covariance itself.
+        """
+        axes = [
+            j for j, d in enumerate(self.grid.dimensions) if j >= first and d.source is not None
+        ]
+        parts = {j: spread(j, self.factors[j].matrix) for j in axes}
+        yield self.grid.slot, reduce(join, parts.values()) if parts else np.ones((1, 1))
+        for j in axes:
+            for name, slot in self.slots(j).items():
+                moved = parts | {j: spread(j, self.variance * self.factors[j].derivative(name))}
+                yield slot, reduce(join, moved.values())
+
+    def covariance(self, first: int = 0) -> Array:
+        return self.variance * next(self.matrices(first))[1]
+
+    def add_chain_gradient(self, gradient: Array, transition: Array, innovation: Array) -> None:
+        """Turn a gradient in the Markov form into one in the time kernel's parameters."""
+        for name, slot in self.slots(0).items():
+            slope = self.factors[0].chain_derivative(name)
+            gradient[slot] += (transition * slope.transition + innovation * slope.innovation).sum()

@@ -1,0 +1,56 @@
+"""Penalised-complexity priors: an exponential law for the distance from a simpler model."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from kronfit.errors import InputError
+from kronfit.kernels.base import number
+from kronfit.kernels.parameter import Parameter
+
+
+@dataclass(frozen=True)
+class Prior:
+    """P(variance > threshold), P(range < threshold) or P(|rho| > threshold) is `probability`."""
+
+    parameter: Parameter
+    threshold: float
+    probability: float
+    dimension: int
+
+    @classmethod
+    def read(cls, parameter: Parameter, given: Any, dimension: int) -> "Prior":
+        name = parameter.name
+        if name not in ("variance", "range", "rho"):
+            raise InputError(f"Priors apply to variance, range and rho, not to {name}.")
+        if not isinstance(given, tuple | list) or len(given) != 2:
+            raise InputError(f"The prior on {name} must be a pair (threshold, probability).")
+        top = 1.0 if name == "rho" else math.inf
+        threshold = number(f"The prior's threshold for {name}", given[0], 0.0, top)
+        return cls(parameter, threshold, number("A prior's probability", given[1], 0, 1), dimension)
+
+    def _distance(self, value: float) -> tuple[float, float]:
+        """The distance from the simpler model, and the size of its slope."""
+        if self.parameter.name == "rho":
+            size = max(abs(value), 1e-100)
+            distance = math.sqrt(-math.log1p(-size * size))
+            return distance, size / (distance * (1 - size * size))
+        power = 0.5 if self.parameter.name == "variance" else -self.dimension / 2
+        return value**power, abs(power) * value ** (power - 1)
+
+    def log_density(self, x: float) -> float:
+        """On the working scale, where it vanishes at both ends and so keeps estimates inside."""
+        scale = self.parameter.scale
+        rate = -math.log(self.probability) / self._distance(self.threshold)[0]
+        distance, slope = self._distance(scale.natural(x))
+        sides = 2 if self.parameter.low < 0 else 1
+        return math.log(rate * slope * scale.slope(x) / sides) - rate * distance
+
+    def expand(self, x: float, step: float = 1e-4) -> tuple[float, float, float]:
+        """The log density, its slope, and its curvature where that is negative, sign reversed."""
+        below, at, above = (self.log_density(x + h) for h in (-step, 0.0, step))
+        return (
+            at,
+            (above - below) / (2 * step),
+            min(max((2 * at - above - below) / step**2, 0), 1e3),
+        )

@@ -1,0 +1,171 @@
+"""A kernel at given points and parameter values: one factor of a Kronecker product."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from kronfit.arrays import Array
+from kronfit.kernels.base import Chain, Kernel, Values
+from kronfit.limits import require_memory
+from kronfit.linalg.blas import along, eigh, matmul
+from kronfit.linalg.recursion import recur
+from kronfit.linalg.symmetric import root
+
+LONG = 128  # from this size a Markov factor is applied by recursion, and its matrix is not formed
+
+
+class Bracket(NamedTuple):
+    """For new points on a Markov factor: the last own point at or before each (-1 if none), the
+    covariances with that point and the next, and the new point's variance."""
+
+    left: Array
+    with_left: Array
+    with_right: Array
+    variance: Array
+
+
+class Factor:
+    """Everything is computed on first use. `at` hands on whatever the values do not affect."""
+
+    def __init__(self, kernel: Kernel, points: Array, values: Values) -> None:
+        self.kernel, self.points, self.values = kernel, points, values
+        self.size = len(points)
+        self._shared: dict[str, Any] = {}
+        self._derivatives: dict[str, Array] = {}
+        self._modes: tuple[Array, Array, Array] | None = None
+
+    def at(self, values: Values) -> Self:
+        if values == self.values:
+            return self
+        moved = type(self)(self.kernel, self.points, values)
+        moved._shared = self._shared
+        return moved
+
+    def _once(self, key: str, make: Callable[[], Any]) -> Any:
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    @property
+    def geometry(self) -> Any:
+        return self._once("geometry", lambda: self.kernel.geometry(self.points, self.points))
+
+    @cached_property
+    def matrix(self) -> Array:
+        return self.kernel.evaluate(self.geometry, self.values)
+
+    def derivative(self, name: str) -> Array:
+        if name not in self._derivatives:
+            slope = self.kernel.derivative(self.geometry, self.values, name, self.matrix)
+            self._derivatives[name] = slope
+        return self._derivatives[name]
+
+    @cached_property
+    def chain(self) -> Chain | None:
+        return self.kernel.chain(self.points, self.values)
+
+    def chain_derivative(self, name: str) -> Chain:
+        return self.kernel.chain_derivative(self.points, self.values, name)
+
+    def apply(self, x: Array, axis: int, name: str | None = None) -> Array:
+        """The matrix, or its derivative in the parameter `name`, applied along `axis`."""
+        if self.size < LONG or self.chain is None:
+            return along(self.derivative(name) if name else self.matrix, x, axis)
+        # K = D^-1 diag(innovation) D^-T, where D is bidiagonal.
+        link, innovation = (part[:, None] for part in self.chain)
+        back = recur(link, x.reshape(math.prod(x.shape[:axis]), self.size, -1).copy(), True)
+        result = recur(link, innovation * back)
+        if name:
+            d_link, d_innovation = (part[:, None] for part in self.chain_derivative(name))
+            source = innovation * recur(link, np.roll(d_link * back, -1, axis=1), True)
+            source += d_innovation * back + d_link * np.roll(result, 1, axis=1)
+            result = recur(link, source)
+        return result.reshape(x.shape)
+
+    def modes(self, scale: Array) -> tuple[Array, Array]:
+        """The eigenvalues and eigenvectors of diag(scale) K diag(scale)."""
+        if self._modes is None or not np.array_equal(scale, self._modes[0]):
+            values, vectors = eigh(self.matrix * scale * scale[:, None])
+            self._modes = scale, np.maximum(values, 0.0), vectors
+        return self._modes[1:]
+
+    # New points.
+
+    def locate(self, points: Array) -> Array:
+        """Each point's position among this factor's own, or -1."""
+        if points is self.points:
+            return np.arange(self.size)
+        own = self._once("positions", lambda: {p: i for i, p in enumerate(_keys(self.points))})
+        return np.array([own.get(p, -1) for p in _keys(points)], dtype=int)
+
+    def covariance(self, a: Array, b: Array) -> Array:
+        return self.kernel.evaluate(self.kernel.geometry(a, b), self.values)
+
+    def cross(self, points: Array) -> Array:
+        """The covariances of new points with this factor's own."""
+        return self.covariance(points, self.points)
+
+    def variance(self, points: Array) -> Array:
+        return self.kernel.diagonal(points, self.values)
+
+    def extend(self, points: Array, x: Array, axis: int) -> Array:
+        """`cross(points)` applied along `axis`."""
+        if 4 * len(points) > self.size and (known := self.locate(points)).min() >= 0:
+            return self.apply(x, axis).take(known, axis)
+        return along(self.cross(points), x, axis)
+
+    def interpolate(self, points: Array) -> tuple[Array, Array]:
+        """The kriging weights of new points, and the variance that they account for."""
+        known = self.locate(points)
+        weights, explained = np.zeros((len(points), self.size)), self.variance(points).copy()
+        weights[known >= 0, known[known >= 0]] = 1.0
+        if (new := known < 0).any():
+            values, vectors = self.modes(np.ones(self.size))
+            kept = values > 1e-13 * values[-1]
+            whitener = vectors[:, kept] / np.sqrt(values[kept])
+            whitened = matmul(self.cross(points[new]), whitener)
+            weights[new], explained[new] = matmul(whitened, whitener.T), (whitened**2).sum(axis=1)
+        return weights, explained
+
+    def bracket(self, points: Array) -> Bracket:
+        left = np.searchsorted(self.points[:, 0], points[:, 0], side="right") - 1
+        sides = np.zeros((2, len(points)))
+        for side, neighbour in zip(sides, (left, left + 1), strict=True):
+            exists = np.flatnonzero((neighbour >= 0) & (neighbour < self.size))
+            for start in range(0, len(exists), 32):
+                part = exists[start : start + 32]
+                side[part] = self.covariance(points[part], self.points[neighbour[part]]).diagonal()
+        return Bracket(left, sides[0], sides[1], self.variance(points))
+
+    def sampler(self, points: Array) -> tuple[Array, int, Callable[[Array, int], Array]]:
+        """A square root on this factor's own points followed by those of `points` that are new.
+
+        Returns the position of each of `points`, the root's columns, and its action on an axis.
+        """
+        position = self.locate(points)
+        new = points[position < 0]
+        position[position < 0] = self.size + np.arange(len(new))
+        joint = np.concatenate([self.points, new])
+        order = np.argsort(joint[:, 0], kind="stable")
+        chain = self.kernel.chain(joint[order], self.values) if len(joint) >= LONG else None
+        if chain is None:
+            what = f"A joint draw at {len(joint):,} distinct points"
+            require_memory(40.0 * len(joint) ** 2, what, "Draw at fewer sites, or fit on knots.")
+            cross = self.cross(new) if len(new) else np.zeros((0, self.size))
+            corner = self.covariance(new, new) if len(new) else np.zeros((0, 0))
+            lower = root(np.block([[self.matrix, cross.T], [cross, corner]]))
+            return position, lower.shape[1], lambda x, axis: along(lower, x, axis)
+        link, spread = chain.transition[:, None], np.sqrt(np.maximum(chain.innovation, 0))[:, None]
+
+        def colour(x: Array, axis: int) -> Array:
+            series = recur(link, spread * x.reshape(math.prod(x.shape[:axis]), len(joint), -1))
+            return series[:, np.argsort(order)].reshape(x.shape)
+
+        return position, len(joint), colour
+
+
+def _keys(points: Array) -> list[tuple[float, ...]]:
+    return list(map(tuple, points.tolist()))
