@@ -17,6 +17,7 @@ def glmm(
     /,
     *,
     family: str = "gaussian",
+    positive: str | None = None,
     link: str | None = None,
     trials: str | None = None,
     weights: str | None = None,
@@ -27,6 +28,7 @@ def glmm(
     solver: str = "auto",
     start: str | None = None,
     fixed: list[str] | None = None,
+    prior: list[str] | None = None,
     missing: Literal["raise", "drop"] = "raise",
     seed: Seed = 0,
     save: Save = None,
@@ -44,6 +46,8 @@ def glmm(
     family
         gaussian, student, poisson, nbinom2, nbinom1, zipoisson, zinbinom2, zinbinom1, binomial,
         betabinomial, beta, gamma, lognormal, tweedie, delta_gamma or delta_lognormal.
+    positive
+        For a delta family, another formula for the positive values.
     link
         A link other than the family's usual one.
     trials
@@ -63,20 +67,28 @@ def glmm(
     start
         A saved fit to start from.
     fixed
-        Hold a parameter at a value, as NAME=VALUE. Repeat for more.
+        Hold a parameter or a coefficient at a value, as in rho=0.8. Repeat for more.
+    prior
+        A penalised-complexity prior, as NAME=THRESHOLD,PROBABILITY: range=10,0.05. Repeat for more.
     missing
         With drop, leave out rows with an empty predictor.
     """
     from kronfit.glmm.api import glmm as fit_glmm
     from kronfit.glmm.formula import columns_used
 
-    columns, labels = columns_used(formula)
+    formulas = [formula] if positive is None else [formula, positive]
+    used = [columns_used(text) for text in formulas]
     amounts = [name for name in (trials, weights) if name is not None]
+    columns = [*(name for names, _ in used for name in names), *amounts]
+    values = {name for names, labels in used for name in names if name not in labels}
     graphs = options.assignments(graph, "--graph", "rivers=edges.csv")
     matrices = options.assignments(matrix, "--matrix", "kin=matrix.csv")
     held = options.assignments(fixed, "--fixed", "dispersion=2")
+    priors = options.assignments(prior, "--prior", "range=10,0.05")
     options.check_outputs([data, neighbours, start, *graphs.values(), *matrices.values()], save)
-    table = files.table(data, [*columns, *amounts], [n for n in labels if n not in amounts])
+    table = files.table(
+        data, columns, [name for name in columns if name not in {*values, *amounts}]
+    )
     objects = {name: files.neighbours(path) for name, path in graphs.items()}
     objects |= {name: files.array(path, main=False) for name, path in matrices.items()}
     model = given(
@@ -87,10 +99,21 @@ def glmm(
         objects=objects or None,
         start=None if start is None else load_glmm(start, "--start"),
         fixed={name: options.number(text, "--fixed") for name, text in held.items()} or None,
+        priors={
+            name: [options.number(part, "--prior") for part in split(text)]
+            for name, text in priors.items()
+        },
     )
     with stopping_at_once():
         fit = fit_glmm(
-            formula, table, family, reml=reml, solver=solver, missing=missing, rng=seed, **model
+            formula if positive is None else formulas,
+            table,
+            family,
+            reml=reml,
+            solver=solver,
+            missing=missing,
+            rng=seed,
+            **model,
         )
     if save is not None:
         fit.save(save)
@@ -107,9 +130,11 @@ def predict(
     interval: Literal["mean", "observation"] | None = None,
     level: float = 0.95,
     exceed: float | None = None,
+    term: str | None = None,
     total: Flag = False,
     by: str | None = None,
     weights: str | None = None,
+    seed: Seed = 0,
     out: Out = None,
     json: Json = False,
     files: Files = FILES,
@@ -130,6 +155,8 @@ def predict(
         The coverage of the intervals.
     exceed
         Add the probability of exceeding this value.
+    term
+        Give only this random term's contribution: its label, or its number from 0.
     total
         Add the predictions up, with an interval for the sum.
     by
@@ -138,9 +165,9 @@ def predict(
         In totals, weigh each row by this column, such as the area of a cell.
     """
     summed = total or by is not None or weights is not None
-    details = given(scale=scale, interval=interval, exceed=exceed)
+    details = given(scale=scale, interval=interval, exceed=exceed, term=term and options.axis(term))
     if summed and details:
-        raise InputError("--scale, --interval and --exceed do not apply to totals.")
+        raise InputError("--scale, --interval, --exceed and --term do not apply to totals.")
     options.check_outputs([fit, new], out=out)
     model = load_glmm(fit, "Prediction")
     table = _fitted_rows(model) if new is None else files.table(new, None, _labels(model))
@@ -149,7 +176,7 @@ def predict(
             result = model.total(table, level=level, **given(by=split(by) or None, weights=weights))
             result = result.reset_index(drop=by is None)
         else:
-            result = _beside(table, model.predict(table, level=level, **details))
+            result = _beside(table, model.predict(table, level=level, rng=seed, **details))
     show_table(result, out, json, "totals" if summed else "predictions")
 
 
@@ -158,8 +185,9 @@ def _designs(model: Any) -> list[Any]:
 
 
 def _fitted_rows(model: Any) -> Any:
-    design = _designs(model)[0]
-    return design.frame.iloc[design.kept]
+    designs = _designs(model)
+    columns = {name: column.array for design in designs for name, column in design.frame.items()}
+    return designs[0].frame.assign(**columns).iloc[designs[0].kept]
 
 
 def _labels(model: Any) -> list[str]:

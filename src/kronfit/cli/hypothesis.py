@@ -108,10 +108,11 @@ def separability(
         particular["components"] = tuple(map(options.axis, options.split(components)))
     if is_saved_fit(data):
         from kronfit.cli.fits import load_glmm
+        from kronfit.glmm.separability import check_separability
 
         if particular:
             raise InputError("--method, --components and --mean are for samples, not for a fit.")
-        result = load_glmm(data, "This test").test_separability(**common)
+        result = check_separability(load_glmm(data, "This test"), **common)
     else:
         from kronfit.matrix.hypothesis.separability import test_separability
 

@@ -25,7 +25,7 @@ MAX_MANIFEST_BYTES = 200_000_000
 MAX_BYTES = 16_000_000_000
 MAX_ARRAYS = 100_000
 
-# The only classes that loading ever builds.
+# By name, so that saving or loading one kind of fit does not import the other.
 KINDS = {
     "glmm": "kronfit.glmm.fit.Fit",
     "hurdle": "kronfit.glmm.hurdle.HurdleFit",
@@ -41,7 +41,7 @@ def save(fit: Any, path: PathLike) -> None:
     if kind is None:
         raise InputError(f"Only results of glmm and mle can be saved, not a {type(fit).__name__}.")
     check_place(path)
-    write_state(kind, fit.to_state(), path)
+    write_state(kind, _converter(kind).to_state(fit), path)
 
 
 def load(path: PathLike, objects: Mapping[str, Any] | None = None) -> Any:
@@ -50,10 +50,13 @@ def load(path: PathLike, objects: Mapping[str, Any] | None = None) -> Any:
     `objects` supplies what a file cannot hold: kernels of your own, by their names in the formula.
     """
     kind, state = read_state(path)
-    module, _, name = KINDS[kind].rpartition(".")
-    cls = getattr(import_module(module), name)
+    restore = _converter(kind).from_state
     with reading(Path(path), "a saved fit"):
-        return cls.from_state(*state) if kind == "mle" else cls.from_state(state, objects)
+        return restore(*state) if kind == "mle" else restore(state, objects)
+
+
+def _converter(kind: str) -> Any:
+    return import_module("kronfit.matrix.state" if kind == "mle" else "kronfit.glmm.state")
 
 
 def check_place(path: PathLike) -> None:

@@ -59,7 +59,7 @@ def read_neighbours(
     if labels.dtype.kind == "f" and (labels.dropna() % 1 == 0).all():
         labels = labels.astype("Int64")
     pairs = {"area": labels.array[:n], "neighbour": labels.array[n:]}
-    return pd.DataFrame(pairs, index=pd.Index(lines, name=unit))
+    return pd.DataFrame(pairs)
 
 
 def _split(file: Path, grid: Grid) -> tuple[list[str], Grid]:
