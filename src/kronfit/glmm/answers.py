@@ -226,8 +226,9 @@ class Answers(ABC):
         index = pd.Index(["total"])
         if not len(amounts):
             raise InputError("The new data have no rows to add up.")
-        for name in needed if table else ():
-            table.require(~table.empty(name), f"Column {name!r} is empty")
+        if table:
+            for name in needed:
+                table.require(~table.empty(name), f"Column {name!r} is empty")
         if table and isinstance(weights, str):
             amounts = table.numbers(weights)
             table.require(np.isfinite(amounts), f"Column {weights!r} is infinite")

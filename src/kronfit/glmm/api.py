@@ -65,7 +65,8 @@ def glmm(
         raise InputError("The formula must be text. Only a hurdle model takes a pair of them.")
     design, rows = build_design(formula, data, **reading)
     _check_response(design, rows, chosen, options)
-    return fit_rows(design, rows, chosen, options, None if isinstance(start, HurdleFit) else start)
+    warm = _named("start", start) if isinstance(start, Mapping) else start
+    return fit_rows(design, rows, chosen, options, None if isinstance(warm, HurdleFit) else warm)
 
 
 def _named(option: str, values: Any) -> dict[str, Any]:
@@ -104,7 +105,7 @@ def _hurdle(
         design, plain = built[0][0], without_offsets(formula)
         same = design.frame.iloc[design.kept]
         built.insert(0, built[0] if plain == formula else build_design(plain, same, **reading))
-    if not np.array_equal(built[0][1].y, built[1][1].y):
+    if not np.array_equal(*(np.asarray(rows.y) for _, rows in built)):
         raise InputError("The two formulas of a hurdle model must have the same response and rows.")
     _check_trials(built[0][0], positive)
     fits = []

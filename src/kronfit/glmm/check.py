@@ -80,9 +80,11 @@ def _undetermined(fit: "Fit") -> tuple[list[str], list[str]]:
             )
         elif abs(x - bound) < NEAR or not fit.optimum.spread[j].any():
             limit = p.scale.natural(-np.inf if below else np.inf)
+            edge = "infinity" if limit > 1e300 else f"{limit:g}"
+            advice = _advice(p.name, edge, owner == model.family.name)
             boundary.append(
-                f"The {p.name} of {owner} is at its boundary, {'infinity' if limit > 1e300 else f'{limit:g}'}, "
-                f"and has no standard error. {_advice(p.name, below, owner == model.family.name)}"
+                f"The {p.name} of {owner} is at its boundary, {edge}, and has no standard error. "
+                + advice
             )
         else:
             ridge.append(model.name(slot))
@@ -93,13 +95,13 @@ def _undetermined(fit: "Fit") -> tuple[list[str], list[str]]:
     return boundary, [message] * bool(ridge)
 
 
-def _advice(name: str, below: bool, family: bool) -> str:
+def _advice(name: str, edge: str, family: bool) -> str:
     if family:
         return (
             "The data need no more than a simpler family gives, or the random terms explain it all."
         )
-    if name.startswith(("range", "rho")):
-        if below:
+    if name.startswith(("range", "rho")) and not edge.startswith("-"):
+        if edge == "0":
             return "No correlation shows along that axis: use iid() for it."
         return "The field does not vary along that axis: leave that factor out."
     return "Hold it fixed there, or use a simpler kernel."
@@ -124,8 +126,9 @@ def _ranges(fit: "Fit") -> Iterator[str]:
                 )
             elif reach > 3 * far:
                 yield (
-                    f"{start}the sites span only {far:.3g}, so the range and the variance are poorly "
-                    "told apart. Predictions are little affected. Add a trend, or give the range a prior."
+                    f"{start}the sites span only {far:.3g}, so the range and the variance are "
+                    "poorly told apart. Predictions are little affected. Add a trend, or give the "
+                    "range a prior."
                 )
 
 
@@ -151,8 +154,8 @@ def _knots(fit: "Fit") -> Finding:
         )
     spread = fit.optimum.spread
     step = spread.T @ (point.gradient - (fit.latent.point.gradient if fit.reml else 0.0))
-    rows = np.vstack([model.coefficient_map @ spread[: model.p], spread[model.p :]])
-    shifts = np.abs(rows @ step) / np.maximum(np.linalg.norm(rows, axis=1), 1e-300)
+    each = np.vstack([model.coefficient_map @ spread[: model.p], spread[model.p :]])
+    shifts = np.abs(each @ step) / np.maximum(np.linalg.norm(each, axis=1), 1e-300)
     worst = int(shifts.argmax())
     name = [*fit.design.columns, *map(model.name, model.free)][worst]
     fine = bool(shifts[worst] < KNOT_SHIFT)
@@ -160,5 +163,6 @@ def _knots(fit: "Fit") -> Finding:
         "knots",
         fine,
         f"With {' and '.join(phrases)}, the estimate that moves most is {name}, by "
-        f"{shifts[worst]:.2f} standard errors.{'' if fine else ' More knots would change the answer: raise knots=.'}",
+        f"{shifts[worst]:.2f} standard errors."
+        + ("" if fine else " More knots would change the answer: raise knots=."),
     )

@@ -59,7 +59,7 @@ class FieldSampler:
             x = rng.standard_normal((count, *self._ranks))
             for axis, colour in enumerate(self._colours, 1):
                 x = colour(x, axis)
-            own = grid.projection.gather(x[(..., *map(slice, grid.shape))])
+            own = grid.projection.gather(x[tuple(map(slice, (count, *grid.shape)))])
             new = x[(slice(None), *self._index)]
         if grid.interpolated:
             own += np.sqrt(lost_variance(field)[grid.slot]) * rng.standard_normal(own.shape)

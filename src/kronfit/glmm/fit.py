@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
@@ -14,17 +13,17 @@ import pandas as pd
 from scipy.special import ndtr
 
 from kronfit.arrays import Array
-from kronfit.errors import ConvergenceError, InputError
+from kronfit.errors import InputError
 from kronfit.glmm.answers import Answers, interval_table, z_value
 from kronfit.glmm.check import Checks, check
 from kronfit.glmm.design import Design
 from kronfit.glmm.families import Family
 from kronfit.glmm.latent import Latent
+from kronfit.glmm.maximise import maximise
 from kronfit.glmm.model import Model, Options
-from kronfit.glmm.optimise import Optimum, optimise
+from kronfit.glmm.optimise import Optimum
 from kronfit.glmm.profile import profile
 from kronfit.glmm.rows import Rows
-from kronfit.glmm.structure import key_text
 from kronfit.glmm.summary import Text, summarise
 from kronfit.kernels.base import number
 from kronfit.limits import require_memory
@@ -124,7 +123,7 @@ class Fit(Result):
 
     @cached_property
     def vcov(self) -> pd.DataFrame:
-        """The covariance of the coefficients, which allows for the other parameters' uncertainty."""
+        """The covariance of the coefficients. It allows for the other parameters' uncertainty."""
         spread, names = self._coefficient_spread, list(self.design.columns)
         return pd.DataFrame(spread @ spread.T, names, names)
 
@@ -232,7 +231,7 @@ class Fit(Result):
 
     def refit(self, rows: Rows | None = None, *, errors: bool = True, **changes: Any) -> "Fit":
         """The same model on other coded rows or with other `Options`, started from this fit."""
-        options = replace(self.model.options, **({"knots": self.model.knots} | changes))
+        options = replace(replace(self.model.options, knots=self.model.knots), **changes)
         rows = self.rows if rows is None else rows
         return fit_rows(self.design, rows, self.family, options, self, errors, self.part)
 
@@ -265,27 +264,28 @@ def fit_rows(
     rows: Rows,
     family: Family,
     options: Options,
-    start: "Fit | Mapping[Any, float] | None" = None,
+    start: Fit | Mapping[str, float] | None = None,
     errors: bool = True,
     part: str | None = None,
 ) -> Fit:
     """Fit rows that are already coded. Without `errors` there are no standard errors."""
     with threads_for(rows.X.size**0.5 / 4):
         model = Model(design, rows, family, options)
-    theta, beta, eta = np.array([p.start for p in model.parameters]), None, None
-    if isinstance(start, Fit):
-        same = (start.family.name, start.family.link) == (family.name, family.link)
-        known = {start.model.name(slot): value for slot, value in enumerate(start.theta)}
-        if start.family.link == family.link:
-            theta = np.array([known.get(model.name(slot), v) for slot, v in enumerate(theta)])
-        if same and start.design.columns == design.columns:
-            beta = start.beta
-            eta = start.optimum.eta if np.array_equal(start.rows.y, model.response.y) else None
-    elif start is not None:
+    warm = None if start is None else _warm_start(model, start)
+    return Fit(model, maximise(model, warm, errors), part)
+
+
+def _warm_start(model: Model, start: Fit | Mapping[str, float]) -> tuple[Array, Array | None]:
+    """The x, and if the response is the same the eta, that an earlier fit or named values give."""
+    theta = [p.start for p in model.parameters]
+    if not isinstance(start, Fit):
         for key, value in start.items():
-            theta[model.find_one(key_text(key))] = number(f"start[{key!r}]", value, -np.inf, np.inf)
-    if start is not None:
-        with suppress(ConvergenceError):  # a start can be worse than none
-            return Fit(model, optimise(model, model.working(theta, beta), eta, errors), part)
-    default = model.working([p.start for p in model.parameters])
-    return Fit(model, optimise(model, default, None, errors), part)
+            theta[model.find_one(key)] = number(f"start[{key!r}]", value, -np.inf, np.inf)
+        return model.working(theta), None
+    if start.family.link == model.family.link:
+        known = {start.model.name(slot): value for slot, value in enumerate(start.theta)}
+        theta = [known.get(model.name(slot), value) for slot, value in enumerate(theta)]
+        if start.family.name == model.family.name and start.design.columns == model.design.columns:
+            same = np.array_equal(start.model.response.y, model.response.y)
+            return model.working(theta, start.beta), start.optimum.eta if same else None
+    return model.working(theta), None

@@ -23,7 +23,7 @@ class Parts(NamedTuple):
 
 
 def without_offsets(formula: str) -> str:
-    """The formula for presence: an offset scales the amount, and not the odds of there being any."""
+    """The formula for presence: an offset scales the amount, not the odds of there being any."""
     left, right = parse(formula)
     parts = list(_summands(right, "+"))
     kept = [f"{sign} {node.text}" for sign, node in parts if not is_call(node, ["offset"])]

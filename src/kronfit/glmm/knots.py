@@ -50,7 +50,7 @@ def shares_of(knots: Array, sites: Array) -> tuple[Array, Array, Array]:
     any range that the knots resolve, and depend on no parameter.
     """
     k = min(NEAREST, len(knots))
-    distance, index = KDTree(knots).query(sites, k=list(range(1, k + 1)))
+    distance, index = map(np.asarray, KDTree(knots).query(sites, k=list(range(1, k + 1))))
     near, unit = knots[index], distance[:, -1:]
     system = np.ones((len(sites), k + 1, k + 1))
     system[:, :k, :k] = np.linalg.norm(near[:, :, None] - near[:, None], axis=3) / unit[:, None]

@@ -113,7 +113,6 @@ class Conditional:
             at = search.eta if anchor is None else anchor
             weights = (search.slopes if anchor is None else self.slopes(anchor)).weight
             steer = steer and bool((weights <= 0).any())
-            posterior = None  # frees the last one
             try:
                 posterior = self.condition(self.information(at) if steer else weights)
                 done = search.run(posterior, tolerance, 1 if anchor is not None else 25)
@@ -128,6 +127,7 @@ class Conditional:
                     search.eta, at, search.f, search.a, search.slopes, posterior, search.mismatch
                 )
             steer = search.stuck and not steer
+            del posterior  # before the next one is made
         raise NoMode
 
 

@@ -38,6 +38,10 @@ class Options:
 
 
 class Model(Structure):
+    #: The design's orthogonal columns, one a row, and eta where x and the random terms are zero.
+    basis: Array
+    offset: Array
+
     def __init__(self, design: Design, rows: Rows, family: Family, options: Options) -> None:
         assert rows.y is not None
         self.design, self.rows, self.family, self.options = design, rows, family, options

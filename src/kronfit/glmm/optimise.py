@@ -1,7 +1,7 @@
 """The outer search: scoring steps within a box, refined by BFGS, then a Newton step on the
 Hessian that gives the standard errors."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -10,11 +10,9 @@ from kronfit.arrays import Array
 from kronfit.errors import ConvergenceError
 from kronfit.glmm.laplace import SETTLED, Laplace, NoMode
 from kronfit.glmm.model import Model
-from kronfit.glmm.solvers.choose import choose, exact_logdet
 from kronfit.glmm.structure import NotEstimableError
-from kronfit.linalg.blas import threads_for
 from kronfit.linalg.symmetric import root
-from kronfit.progress import Progress, progress
+from kronfit.progress import Progress
 
 MAX_STEPS = 300
 REACH = 1.5  # the longest first step of a working parameter
@@ -30,9 +28,12 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Optimum:
-    """`x` always includes the coefficients, and has the covariance spread spread'. `undetermined` marks the parameters that are at a
-    boundary or on a ridge, which have no standard error. `gain` is the rise left at the last point
-    evaluated, and `error` the Monte Carlo error of `loglik`."""
+    """`x` always includes the coefficients, and has the covariance spread spread'.
+
+    `undetermined` marks the parameters that are at a boundary or on a ridge, which have no standard
+    error. `gain` is the rise that was left at the last point evaluated, and `error` the Monte Carlo
+    error of `loglik`.
+    """
 
     x: Array
     loglik: float
@@ -70,22 +71,6 @@ def boxed_step(curvature: Array, gradient: Array, low: Array, high: Array) -> Ar
             break
         free[first] = False
     return step
-
-
-def optimise(model: Model, start: Array, eta: Array | None, errors: bool) -> Optimum:
-    """Maximise from the x `start`. `eta` is a guess of the mode there."""
-    with progress("Fitting") as report, threads_for(model.solver.order):
-        search = Search(model, start, report)
-        optimum = search.run(eta, errors)
-        if not model.solver.exact:
-            if logdet := exact_logdet(model.job, model.solver):
-                report.advance(note="the exact log-likelihood")
-                weights, estimate = search.point.main_logdet
-                change = (estimate - logdet(model.natural(search.point.x), weights)) / 2
-                optimum = replace(optimum, loglik=optimum.loglik + change, error=0.0)
-            # A new solver has forgotten the search, so a reloaded fit gives the same answers.
-            model.solver = choose(model.job, model.solver.name)
-    return optimum
 
 
 class Search:
@@ -307,8 +292,8 @@ class Search:
                 for j in np.flatnonzero(np.abs(vectors[:, 0]) > 0.01)
             ]
             raise NotEstimableError(
-                f"These parameters are confounded, and cannot be estimated apart: {'; '.join(names)}. "
-                "The rows show only their combined effect. Drop a term, hold one of them fixed, or "
+                f"These are confounded, and cannot be estimated apart: {'; '.join(names)}. The "
+                "rows show only their combined effect. Drop a term, hold one of them fixed, or "
                 "add repeated rows."
             )
 

@@ -63,7 +63,7 @@ class Target:
         return reduce(np.multiply, picked, np.ones(len(self)))
 
     def section(self, parts: Sequence[Array], rows: Array | slice) -> Array:
-        """For these rows, the Kronecker product of a vector given per point of each section axis."""
+        """For these rows, the Kronecker product of vectors given per point of the section."""
         picked = [part[index[rows]] for part, index in zip(parts, self.index[1:], strict=True)]
         return row_kronecker(picked, len(self.multiplier[rows]))
 

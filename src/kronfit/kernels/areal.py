@@ -23,7 +23,8 @@ class Areal(Tabulated):
 
     def __init__(self, adjacency: Any, **fixed: float) -> None:
         super().__init__(**fixed)
-        links = (sparse.csr_array(adjacency) != 0).astype(float)
+        links: Any = sparse.csr_array(adjacency, dtype=float)
+        links = (links != 0).astype(float)
         if links.shape[0] != links.shape[1] or (links != links.T).nnz:
             raise InputError(f"The adjacency matrix of {self.name} must be square and symmetric.")
         self.size = links.shape[0]

@@ -102,7 +102,7 @@ class Kernel(ABC):
         return []
 
     def matrix(self, coordinates: ArrayLike, other: ArrayLike | None = None) -> Array:
-        """The matrix on `coordinates`, or between those and `other`. Every parameter must be set."""
+        """The matrix on `coordinates`, or between those and `other`, given every parameter."""
         a = _points(coordinates)
         b = a if other is None else _points(other)
         if a.shape[1] != b.shape[1]:

@@ -19,7 +19,7 @@ FARTHEST = 70.0  # in ranges; beyond it products of correlations turn subnormal,
 
 def spacing(points: Array) -> Array:
     """Each point's distance to the nearest other one."""
-    return KDTree(points).query(points, k=[2])[0][:, 0]
+    return np.ravel(KDTree(points).query(points, k=[2])[0])
 
 
 def extent(points: Array) -> float:

@@ -162,9 +162,9 @@ def knot_counts(job: Job, wanted: str) -> list[int | None]:
     return counts
 
 
-def exact_logdet(job: Job, solver: Solver) -> Callable[[Array, Array], float] | None:
+def exact_logdet(job: Job) -> Callable[[Array, Array], float] | None:
     """For the iterative solver's last word: one Markov pass, if that costs a few of its steps."""
-    if solver.exact or len(job.grids) > 1 or job.grids[0].interpolated:
+    if len(job.grids) > 1 or job.grids[0].interpolated:
         return None
     one_pass = Markov.cost(job.grids, 0).seconds / 5
     if one_pass > 4 * Iterative.cost(job.grids, job.columns).seconds:

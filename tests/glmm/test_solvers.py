@@ -1,0 +1,183 @@
+"""Every solver, kernel and family against dense algebra, from one table of models."""
+
+import numpy as np
+import pytest
+from glmm_cases import Oracle, fit_at, model_of, new_rows, somewhere, table
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kronfit.glmm.families import FAMILIES
+from kronfit.glmm.laplace import Laplace
+from kronfit.glmm.sums import sum_variances
+from kronfit.kernels import KERNELS, factor
+
+SPACE_TIME = "exponential(x, y):ar1(time)"
+TERMS = [
+    SPACE_TIME,
+    "ar1(time):matern(x, y, nu=1.5)",
+    "matern(x, y, nu=0.8, anisotropic=True):rw1(time)",
+    "gaussian(x, y):exponential(time)",
+    "exponential(x, y):periodic(time, period=4.5)",
+    "exponential(x, y):matern(time, nu=2.5)",
+    "leroux(site):ar1(time)",
+    "icar(site):iid(time)",
+    "bym2(site):cs(time)",
+    "known(site, matrix='own'):ar1(time)",
+    "iid(site):ar1(time)",
+    "exponential(x, y):ar1(time):unstructured(kind)",
+    "z:exponential(x, y):ar1(time)",
+    "ar1(time)",
+    "exponential(x, y)",
+    f"{SPACE_TIME} + exponential(x, y) + rw1(time) + z:iid(g)",
+    f"{SPACE_TIME} + iid(site):iid(time) + cs(kind)",
+    f"leroux(site):rw1(time) + z:{SPACE_TIME}",
+]
+KNOTTED = [
+    "exponential(x, y, knots=9):ar1(time)",
+    "z:matern(x, y, knots=8):rw1(time):unstructured(kind) + exponential(x, y, knots=5)",
+]
+CASES = [(terms, "poisson", solver) for terms in TERMS for solver in ("markov", "dense")]
+CASES += [(terms, "gaussian", "spectral") for terms in TERMS if not terms.startswith("z:")][:-1]
+CASES += [("ar1(time)", "student", "spectral"), ("iid(site) + ar1(time)", "poisson", "spectral")]
+CASES += [(TERMS[-3], name, solver) for name in FAMILIES for solver in ("markov", "dense")]
+CASES += [(TERMS[-1], "student", "markov")]
+CASES += [(terms, "nbinom2", "markov") for terms in KNOTTED]
+
+
+def build(terms, family, solver, **options):
+    data = table(family, complete=solver == "spectral", sites=16 if "knots" in terms else 7)
+    weights = None if solver == "spectral" else "w"
+    return data, model_of(f"r ~ z + {terms}", data, family, weights, solver=solver, **options)
+
+
+def slope(function, x, h=1e-5):
+    return np.array(
+        [(function(x + step) - function(x - step)) / (2 * h) for step in h * np.eye(len(x))]
+    )
+
+
+def coded_new(data, model):
+    new = new_rows(
+        data,
+        labels_known=any(k in model.design.formula for k in ("leroux", "icar", "bym", "known")),
+    )
+    return model.design.rows(new.iloc[:7] if "knots" in model.design.formula else new)
+
+
+def test_the_table_has_every_kernel():
+    assert all(any(f"{name}(" in terms for terms in TERMS) for name in KERNELS)
+
+
+@pytest.mark.parametrize(("terms", "family", "solver"), CASES)
+def test_value_gradient_and_posterior(terms, family, solver):
+    data, model = build(terms, family, solver)
+    x, objective = somewhere(model), Laplace(model, reml=False)
+    point, oracle = objective.evaluate(x, None, 1e-14), Oracle(model, x)
+    assert model.solver.name == solver
+    assert point.value == pytest.approx(oracle.value, abs=1e-7)
+    numeric = slope(lambda at: objective.evaluate(at, point, 1e-14).value, x)
+    np.testing.assert_allclose(point.gradient, numeric, atol=2e-5, rtol=1e-5)
+
+    new, direction = coded_new(data, model), np.random.default_rng(1).normal(size=len(x))
+    mode, covariance = oracle.posterior(new)
+    ahead, behind = (Oracle(model, x + h * direction).posterior(new)[0] for h in (1e-4, -1e-4))
+    effect, latent = (ahead - behind) / 2e-4, fit_at(model, x, direction[:, None]).latent
+    found = latent.moments(new)
+    np.testing.assert_allclose(found.mode, mode, atol=1e-5)
+    np.testing.assert_allclose(found.latent, covariance.diagonal(), atol=1e-5, rtol=1e-4)
+    np.testing.assert_allclose(found.variance - found.latent, effect**2, atol=1e-4, rtol=1e-3)
+
+    if "knots" not in terms:  # there the oracle gives each row an unresolved part of its own
+        group, amounts = np.arange(len(mode)) % 3, np.linspace(-1, 2, len(mode))
+        sums = (group == np.arange(3)[:, None]) * amounts
+        expected = np.diag(sums @ covariance @ sums.T) + (sums @ effect) ** 2
+        np.testing.assert_allclose(sum_variances(latent, new, group, amounts), expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("terms", "family", "solver"),
+    [
+        (TERMS[0], "poisson", "markov"),
+        (TERMS[-3], "nbinom2", "markov"),
+        (TERMS[-3], "gaussian", "spectral"),
+        (TERMS[-1], "student", "dense"),
+        (KNOTTED[1], "poisson", "markov"),
+    ],
+)
+def test_reml_is_a_flat_prior_on_the_coefficients(terms, family, solver):
+    _, model = build(terms, family, solver)
+    x, objective, flat = somewhere(model), Laplace(model, reml=True), 1e5
+    point = objective.evaluate(x[2:], None, 1e-14)
+    assert point.value == pytest.approx(
+        Oracle(model, x, flat).value + np.log(2 * np.pi * flat), abs=1e-4
+    )
+    numeric = slope(lambda at: objective.evaluate(at, point, 1e-14).value, x[2:])
+    np.testing.assert_allclose(point.gradient, numeric, atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("terms", "family"),
+    [(terms, "poisson") for terms in (*TERMS[:5], TERMS[7], *TERMS[11:], *KNOTTED)]
+    + [(TERMS[0], "student")],
+)
+def test_the_iterative_solver_is_within_its_monte_carlo_error(terms, family):
+    data, model = build(terms, family, "iterative")
+    x = somewhere(model)
+    point = Laplace(model, reml=False).evaluate(x, None, 1e-6)
+    exact = Laplace(build(terms, family, "markov")[1], reml=False).evaluate(x, None, 1e-14)
+    assert abs(point.value - exact.value) < 4 * point.error + 1e-4
+    assert point.error < 0.5
+    np.testing.assert_allclose(point.eta, exact.eta, atol=1e-3)
+    assert np.abs(point.gradient - exact.gradient).max() < 0.6
+    new = coded_new(data, model)
+    mode, covariance = Oracle(model, x).posterior(new)
+    found = fit_at(model, x).latent.moments(new)
+    np.testing.assert_allclose(found.mode, mode, atol=2e-3)
+    np.testing.assert_allclose(np.sqrt(found.latent), np.sqrt(covariance.diagonal()), rtol=0.15)
+
+
+@pytest.mark.parametrize(
+    ("terms", "family", "solver"),
+    [
+        (TERMS[2], "poisson", "markov"),
+        (TERMS[-3], "gaussian", "spectral"),
+        (TERMS[-1], "student", "dense"),
+        (TERMS[7], "poisson", "iterative"),
+        (KNOTTED[0], "poisson", "markov"),
+        ("exponential(z):matern(w):ar1(time)", "poisson", "dense"),
+    ],
+)
+@pytest.mark.parametrize("long", [2, 1000])
+def test_draws_have_the_posterior_covariance(terms, family, solver, long, monkeypatch):
+    from kronfit.glmm.draws import posterior_draws
+
+    monkeypatch.setattr(factor, "LONG", long)
+    data, model = build(terms, family, solver)
+    x, new = somewhere(model), coded_new(data, model)
+    latent, (mode, covariance) = fit_at(model, x).latent, Oracle(model, x).posterior(new)
+    moments = latent.moments(new)
+    np.testing.assert_allclose(moments.mode, mode, atol=2e-3)
+    draws, sd = (
+        posterior_draws(latent, new, 3000, np.random.default_rng(0)),
+        np.sqrt(covariance.diagonal() + 1e-9),
+    )
+    assert np.abs((draws.mean(axis=0) - moments.mean) / sd).max() < 0.08
+    error = (np.cov(draws.T) - covariance) / np.outer(sd, sd)
+    assert np.abs(error.diagonal() if "knots" in terms else error).max() < 0.1
+
+
+@given(
+    st.integers(0, 10**6),
+    st.integers(2, 6),
+    st.lists(st.integers(0, 30), min_size=2, max_size=6, unique=True).map(sorted),
+    st.floats(-12, 8),
+    st.sampled_from(["markov", "dense"]),
+)
+def test_any_pattern_and_any_size_of_weight(seed, sites, times, log_weight, solver):
+    data = table("gaussian", seed=seed, sites=sites, times=times)
+    data["w"] *= np.exp(log_weight * (data.index % 2))
+    fixed = {"range": 0.4, "rho": 0.8}
+    model = model_of(f"r ~ z + {SPACE_TIME}", data, "gaussian", "w", solver=solver, fixed=fixed)
+    x = somewhere(model, seed)
+    value = Laplace(model, reml=False).evaluate(x, None, 0.0).value
+    assert value == pytest.approx(Oracle(model, x).value, rel=1e-7, abs=1e-6)
