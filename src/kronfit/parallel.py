@@ -56,4 +56,5 @@ def _call(
     seed: np.random.SeedSequence,
 ) -> Result:
     with threads_for(0):
-        return function(item, np.random.default_rng(seed))
+        # SFC64 is the fastest of NumPy's generators, and drawing is much of a small simulation.
+        return function(item, np.random.Generator(np.random.SFC64(seed)))

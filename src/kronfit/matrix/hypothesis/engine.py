@@ -19,6 +19,7 @@ from kronfit.arrays import Array
 from kronfit.matrix.hypothesis.structures import UNSTRUCTURED, Structure
 
 MAX_STEPS = 20_000
+SMALL = 16  # up to this length of axis, NumPy's overhead matters more than the arithmetic
 ROUNDING = 2e-15  # of one step's change in the level
 
 
@@ -164,7 +165,8 @@ def _flip_flop(
     state = _State.start(batch, structures)
     finished: list[tuple[_State, Array]] = []
     # With two axes every step shrinks the fall by the same ratio; with more, every sweep does.
-    span = len(axes) if len(axes) > 2 else 1
+    # The latter holds only roughly, hence the margin.
+    span, tolerance = (len(axes), tolerance / 10) if len(axes) > 2 else (1, tolerance)
     warm_up = 0 if resume is not None else len(axes) - 1
     falls: list[Array] = []
     for step, axis in enumerate(cycle(axes), start=1):
@@ -232,13 +234,15 @@ class _State:
         if self.pending is not None:
             (axis, root), self.pending = self.pending, None
             fibres, last = self._fibres(axis), axis == self.data.ndim - 3
-            if root.ndim == 2:
+            if root.ndim == 2 and root.shape[1] > SMALL:
                 white = fibres / root[:, None, :, None]
                 white = white.mT if last else white
-            elif last:
-                white = fibres.mT @ np.ascontiguousarray(_invert_lower(root).mT)[:, None]
             else:
-                white = _invert_lower(root)[:, None] @ fibres
+                # Along a short axis even a diagonal matrix is applied faster as a product.
+                diagonal = root.ndim == 2
+                inverse = np.eye(root.shape[1]) / root[:, None] if diagonal else _invert_lower(root)
+                inverse = inverse[:, None]
+                white = fibres.mT @ np.ascontiguousarray(inverse.mT) if last else inverse @ fibres
             self.data = white.reshape(self.data.shape)
         return self.data
 
@@ -248,7 +252,11 @@ class _State:
         fibres = self._fibres(axis)
         vectors = fibres.shape[1] * fibres.shape[3]
         if structure.kind == "diagonal":
-            root = pivots = np.sqrt(np.einsum("bkiv,bkiv->bi", fibres, fibres) / vectors)
+            if fibres.shape[2] > SMALL:
+                squares = np.einsum("bkiv,bkiv->bi", fibres, fibres)
+            else:
+                squares = np.einsum("bkii->bi", fibres @ fibres.mT)
+            root = pivots = np.sqrt(squares / vectors)
         else:
             root = _root(fibres, precise) / math.sqrt(vectors)
             if (old := self.roots[axis]) is not None:
@@ -311,7 +319,7 @@ def _cholesky(stack: Array) -> Array:
 def _invert_lower(lower: Array) -> Array:
     """Invert triangular matrices by halves. NumPy's general inverse is several times slower."""
     size = lower.shape[-1]
-    if size > 16:
+    if size > SMALL:
         half = size // 2
         inverse = np.zeros(lower.shape)
         top = inverse[:, :half, :half] = _invert_lower(lower[:, :half, :half])

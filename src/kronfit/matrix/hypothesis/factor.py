@@ -12,6 +12,7 @@ from kronfit.arrays import Array, Seed
 from kronfit.errors import InputError
 from kronfit.linalg.blas import along
 from kronfit.linalg.factor import Factor
+from kronfit.matrix.factors import parameter_count, positions
 from kronfit.matrix.hypothesis.data import Data, choice, read_data
 from kronfit.matrix.hypothesis.engine import drop_in_level, fit, one_structured
 from kronfit.matrix.hypothesis.montecarlo import Draw, MonteCarloTest, draw_white
@@ -71,7 +72,7 @@ def test_factor(
     require_nested(null, alternative, data.shape[at])
 
     def plan(data: Data) -> Ratio:
-        times = _times(data, at) if "ar1" in (null, alternative) else ()
+        times = tuple(positions(data.axes, at, "ar1")[:, 0]) if "ar1" in (null, alternative) else ()
         return Ratio.largest(data.shape, data.n, data.dof, at, null, alternative, times)
 
     data = data.screened(
@@ -172,7 +173,7 @@ class Ratio:
     @property
     def df(self) -> int:
         size = self.blocks.block[self.axis]
-        return self.alternative.parameters(size) - self.null.parameters(size)
+        return parameter_count(self.alternative.kind, size) - parameter_count(self.null.kind, size)
 
     @property
     def pivotal(self) -> bool:
@@ -257,10 +258,6 @@ def _has_maximum(shape: Shape, dof: int, axis: int, structure: Structure) -> boo
     return bool(
         np.isfinite(found.level).all() and np.allclose(found.level, found.reached, atol=1e-6)
     )
-
-
-def _times(data: Data, axis: int) -> tuple[float, ...]:
-    return tuple(range(data.shape[axis]))
 
 
 def _whitener(data: Data, axis: int, matrix: Any, alternative: str) -> Array:

@@ -16,11 +16,18 @@ from kronfit.matrix.hypothesis.subsets import Blocks, Shape, by
 from kronfit.parallel import seeded_map
 from kronfit.results import TestResult, check_simulations, monte_carlo_pvalue
 
-JOB = 2**19  # numbers drawn at once, for one task of a worker
+JOB = 2**20  # numbers drawn at once, for one task of a worker
 BATCH = 2**17  # numbers fitted at once, so that they stay in cache
-ACCURACY = 1e-3  # of a simulated statistic, in standard deviations of its null law
 
 Draw = Callable[[int, np.random.Generator], Array]
+
+
+def accuracy_for(simulations: int) -> float:
+    """The error allowed in a simulated statistic, in standard deviations of its null law.
+
+    It is a tenth or less of the Monte Carlo error of the law's 95% point.
+    """
+    return 0.15 / math.sqrt(max(simulations, 999))
 
 
 def simulate(
@@ -82,7 +89,7 @@ class MonteCarloTest:
     blocks: Blocks
     dof: int
 
-    def of_groups(self, batch: Array, accuracy: float = ACCURACY) -> Array:
+    def of_groups(self, batch: Array, accuracy: float) -> Array:
         """The statistics of whole data sets, one column a group."""
         groups = self.blocks.stack(batch)
         flat = groups.reshape(-1, *groups.shape[2:])
@@ -107,7 +114,7 @@ class MonteCarloTest:
         cells = math.prod(shape)
         rows = self.dof if draw else min(self.dof, cells)
         return simulate(
-            partial(_roughly, self.statistic),
+            partial(_roughly, self.statistic, accuracy_for(simulations)),
             draw or partial(draw_white, self.dof, shape),
             rows * cells,
             (check_simulations(simulations) + 1) * len(self.blocks.groups) - 1,
@@ -144,5 +151,5 @@ class MonteCarloTest:
         )
 
 
-def _roughly(statistic: Callable[[Array, float], Array], batch: Array) -> Array:
-    return statistic(batch, ACCURACY)
+def _roughly(statistic: Callable[[Array, float], Array], accuracy: float, batch: Array) -> Array:
+    return statistic(batch, accuracy)

@@ -17,7 +17,7 @@ from kronfit.linalg.kronecker import Kronecker
 from kronfit.matrix.hypothesis import separability
 from kronfit.matrix.hypothesis.data import Data, choice, read_data
 from kronfit.matrix.hypothesis.factor import Ratio, require_nested
-from kronfit.matrix.hypothesis.montecarlo import MonteCarloTest, draw_white, simulate
+from kronfit.matrix.hypothesis.montecarlo import MonteCarloTest, accuracy_for, draw_white, simulate
 from kronfit.matrix.hypothesis.square import square_test
 from kronfit.matrix.hypothesis.subsets import NoTestError, Shape, by
 from kronfit.matrix.means import Regression
@@ -247,7 +247,8 @@ def _exact_pvalues(
     if test.dof > cells:
         total = Kronecker({"covariance": sum(term.dense() for term in terms)})
         draw = partial(_draw_compressed, total.cholesky().dense(), test.dof, shape)
-    statistics = simulate(test.of_groups, draw, min(test.dof, cells) * cells, count, rng, workers)
+    statistic = partial(test.of_groups, accuracy=accuracy_for(count))
+    statistics = simulate(statistic, draw, min(test.dof, cells) * cells, count, rng, workers)
     return [test.pvalue(float(value), law)[0] for value in statistics.max(axis=1)]
 
 

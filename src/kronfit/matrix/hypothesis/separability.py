@@ -11,6 +11,7 @@ from scipy.special import chdtrc
 
 from kronfit.arrays import Array, Seed
 from kronfit.errors import InputError
+from kronfit.matrix.factors import parameter_count
 from kronfit.matrix.hypothesis import projection
 from kronfit.matrix.hypothesis.data import Data, choice, read_data
 from kronfit.matrix.hypothesis.departure import TERMS, Departure, measure
@@ -204,7 +205,8 @@ def _chi_square(observed: float, df: int, title: str, **words: Any) -> TestResul
 
 
 def _df(shape: Shape) -> int:
-    return UNSTRUCTURED.parameters(math.prod(shape)) - sum(map(UNSTRUCTURED.parameters, shape))
+    count = partial(parameter_count, "unstructured")
+    return count(math.prod(shape)) - sum(map(count, shape))
 
 
 def _singular(samples: Array) -> bool:
@@ -226,4 +228,4 @@ def _ratio(n: int, batch: Array, accuracy: float) -> Array:
 
 def _core(batch: Array, accuracy: float) -> Array:
     # This statistic is not stationary at the MLE: its error is the root of the level's.
-    return core_statistic(batch, 10 * accuracy**2 / batch[0].size)
+    return core_statistic(batch, accuracy**2 / batch[0].size)

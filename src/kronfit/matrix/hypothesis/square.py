@@ -17,6 +17,7 @@ from kronfit.matrix.hypothesis.engine import fit
 from kronfit.matrix.hypothesis.montecarlo import MonteCarloTest
 from kronfit.matrix.hypothesis.structures import DIAGONAL, UNSTRUCTURED
 from kronfit.matrix.hypothesis.subsets import Blocks, NoTestError, by
+from kronfit.matrix.samples import numeric
 from kronfit.results import TestResult
 
 METHOD = "Likelihood-ratio test of row and column dependence in one matrix, exact Monte Carlo"
@@ -78,10 +79,7 @@ def _ratio(undefined: bool, batch: Array, accuracy: float) -> Array:
 def _read(Y: Any, undefined: bool) -> tuple[Array, bool]:
     if hasattr(Y, "iloc") and hasattr(Y, "columns"):
         Y = _align(Y)
-    try:
-        matrix: Array = np.array(np.ma.filled(np.ma.asarray(Y, dtype=float), np.nan))
-    except (TypeError, ValueError) as error:
-        raise InputError(f"The matrix must hold real numbers: {error}.") from None
+    matrix = np.array(numeric(Y, "The matrix"), dtype=float)
     if matrix.ndim == 3 and len(matrix) == 1:
         matrix = matrix[0]
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.size:

@@ -24,11 +24,6 @@ class Structure:
     kind: str
     times: tuple[float, ...] = ()
 
-    def parameters(self, size: int) -> int:
-        """How many there are, apart from the scale."""
-        counts = {"identity": 0, "diagonal": size - 1, "unstructured": size * (size + 1) // 2 - 1}
-        return counts.get(self.kind, 1)
-
     def on(self, window: slice) -> "Structure":
         return Structure(self.kind, self.times[window])
 
