@@ -185,6 +185,7 @@ def libpysal_graph(new):
         lambda: pl.DataFrame({"a": [1001, 1003, 1003, 1007], "b": [1003, 1001, 1005, None]}),
         lambda: {"a": ["01001", "01003", "01007"], "b": ["01003", "01005", ""]},
         lambda: [(1001, 1003), (1001, 1003), (1003, 1005), (1007, 1007)],
+        lambda: pd.DataFrame([(1001, 1003), (1003, 1005), (1007, 1007)]).rename_axis("line"),
         lambda: NEAR,
         lambda: pd.DataFrame(LINKS, AREAS, [str(a) for a in AREAS]).iloc[::-1],
         lambda: (sparse.csr_array(LINKS), AREAS),

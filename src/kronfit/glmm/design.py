@@ -68,6 +68,10 @@ class Design:
             table.require(~table.empty(name), f"Column {name!r} is empty")
         return self._rows(Evaluator(table, self._learnt), response)
 
+    def locate(self, axis: Axis, new: pd.DataFrame) -> tuple[Array, Array]:
+        """The distinct points of `new` on one axis, and each row's. It needs no other column."""
+        return axis.locate(Evaluator(Table(new, new=True), self._learnt))
+
     def fail(self, mask: Array, rule: str, column: str | None = None) -> NoReturn:
         """Raise an error for the fitted rows in `mask`, which break `rule` in `column`."""
         name = column or self.response

@@ -79,7 +79,7 @@ def read_formula(text: str, kernels: Collection[str]) -> Formula:
     algebra = _Algebra(kernels)
     intercept = True
     signed = []
-    for sign, node in _summands(right, "+"):
+    for sign, node in summands(right, "+"):
         if node.kind == "constant" and node.text in ("0", "1"):
             intercept = (node.text == "1") == (sign == "+")
         else:
@@ -117,13 +117,13 @@ def _check_calls(root: Node, kernels: Collection[str]) -> None:
         )
 
 
-def _summands(node: Node, sign: str) -> Iterator[tuple[str, Node]]:
+def summands(node: Node, sign: str) -> Iterator[tuple[str, Node]]:
     flipped = "-" if sign == "+" else "+"
     if node.kind == "prefix" and node.value != "!":
-        yield from _summands(node.args[0], sign if node.value == "+" else flipped)
+        yield from summands(node.args[0], sign if node.value == "+" else flipped)
     elif node.kind == "chain" and node.value[0] in ("+", "-"):
         for symbol, operand in zip(("+", *node.value), node.args, strict=True):
-            yield from _summands(operand, sign if symbol == "+" else flipped)
+            yield from summands(operand, sign if symbol == "+" else flipped)
     else:
         yield sign, node
 
@@ -153,7 +153,7 @@ class _Algebra:
             return [{node.key: node}]
         symbol = node.value[0] if node.kind in ("chain", "prefix") else None
         if symbol in ("+", "-"):
-            return self.total(_summands(node, "+"))
+            return self.total(summands(node, "+"))
         if symbol == "|":
             return self.group_effect(node)
         if symbol == "^":

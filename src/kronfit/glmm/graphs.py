@@ -78,6 +78,8 @@ def _ends(graph: Any, name: str) -> tuple[Any, Any]:
     if _is_labelled_matrix(graph):
         square = labelled_matrix(graph, name)
         return _links(square.to_numpy(), square.index, name)
+    if isinstance(graph, pd.DataFrame) and graph.shape[1] == 2:
+        graph = graph.reset_index(drop=True)  # a named index would count as a third column
     columns = column_names(graph, name)
     if len(columns) != 2:
         raise InputError(f"{name} has {len(columns)} columns: {listed(columns)}. {_FORMS}")

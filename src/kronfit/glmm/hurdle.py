@@ -10,7 +10,7 @@ import pandas as pd
 from kronfit.glmm.check import Checks
 from kronfit.glmm.design import Design
 from kronfit.glmm.fit import Fit, Result
-from kronfit.glmm.formula import _summands, is_call
+from kronfit.glmm.formula import is_call, summands
 from kronfit.glmm.rows import Rows
 from kronfit.glmm.structure import NotEstimableError
 from kronfit.glmm.summary import Text
@@ -25,7 +25,7 @@ class Parts(NamedTuple):
 def without_offsets(formula: str) -> str:
     """The formula for presence: an offset scales the amount, not the odds of there being any."""
     left, right = parse(formula)
-    parts = list(_summands(right, "+"))
+    parts = list(summands(right, "+"))
     kept = [f"{sign} {node.text}" for sign, node in parts if not is_call(node, ["offset"])]
     if left is None or len(kept) == len(parts):
         return formula
