@@ -100,6 +100,20 @@ def test_hurdle_with_two_formulas(run, counts):
     np.testing.assert_allclose(predicted["estimate"], expected.fitted, rtol=1e-5)
 
 
+def test_compare_validate_and_test_a_fit(run, fit):
+    fit.save("fit")
+    run("glmm", "counts.csv", "cases ~ x", "--family", "poisson", "--save", "plain")
+    ranked = run("compare", "plain", "fit", "--json").json["fits"]
+    assert [row["fit"] for row in ranked] == ["fit", "plain"]
+    scores = run(
+        "validate", "fit", "--by", "time", "--folds", 2, "--out", "held.csv", "--json"
+    ).json
+    assert scores["crps"] == pytest.approx(kf.cross_validate(fit, "time", folds=2).crps, rel=1e-4)
+    assert pd.read_csv("held.csv")["observed"].tolist() == fit.rows.y[-16:].tolist()
+    tested = run("test", "separability", "fit", "--simulations", 9, "--json").json
+    assert tested["pvalue"] == kf.check_separability(fit, simulations=9).pvalue
+
+
 def test_report(run, fit):
     fit.save("fit")
     run("report", "fit", "--out", "page.html")

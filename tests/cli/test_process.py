@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kronfit.cli.printing import plain, show_text
+from kronfit.cli.printing import in_flags, plain, show_text
 
 
 def python(code, **options):
@@ -53,6 +53,11 @@ def test_ctrl_c_ends_a_call_that_python_cannot_interrupt():
 def test_labels_cannot_steer_the_terminal(capsys):
     show_text("\x1b[2J[bold]a\nb")
     assert capsys.readouterr().out == "\\x1b[2J[bold]a\nb\n"
+
+
+def test_advice_is_given_in_flags():
+    advice = 'Pass missing="drop", decimal="," (--decimal ,) or trials=, in ns(x, df=4).'
+    assert in_flags(advice) == "Pass --missing drop, --decimal , or --trials, in ns(x, df=4)."
 
 
 def test_json_has_no_nan():

@@ -66,6 +66,7 @@ FORMS = {
     "space before a quote": CLEAN.replace(",North East", ', "North East"'),
     "empty last column": CLEAN.replace("\n", ",\n"),
     "label case": CLEAN.replace("02001,Sud", "02001,sud"),
+    "label with a full stop": CLEAN.replace("02001,Sud", "02001,Sud."),
     "split accents": CLEAN.replace("é", "e\u0301"),
     "typographic minus": CLEAN.replace("-1.125", "\u22121.125"),
     "footnote": CLEAN + "\nSource: a registry\n",
@@ -213,6 +214,12 @@ def test_values(read, text, options, expected):
 def test_broken_files_are_refused(read, text, message):
     with pytest.raises(InputError, match=message):
         read(text)
+
+
+def test_serial_numbers_of_monthly_dates(read):
+    frame = read("date,people,date2\n43831,43831,43831\n43862,43862,43832\n43891,43891,43833\n")
+    assert frame["date"].tolist() == list(pd.date_range("2020-01-01", periods=3, freq="MS"))
+    assert frame.dtypes.iloc[1:].tolist() == ["int64", "int64"]
 
 
 def test_repeated_names_are_never_chosen_between(read):

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from kronfit import __version__
-from kronfit.cli.printing import tell
+from kronfit.cli.printing import in_flags, tell
 from kronfit.errors import InputError, KronfitError, MissingExtraError
 
 RESULT, NO_RESULT, BAD_INPUT, FAULT, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 3, 130, 141
@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code."""
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: tell(f"Note: {message}")
+            warnings.showwarning = lambda message, *_, **__: tell(f"Note: {in_flags(message)}")
             _run(sys.argv[1:] if arguments is None else arguments)
             sys.stdout.flush()
     except KeyboardInterrupt:
@@ -31,10 +31,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return PIPE_CLOSED
     except (InputError, MissingExtraError, OSError) as error:
-        tell(f"Error: {error}")
+        tell(f"Error: {in_flags(error)}")
         return BAD_INPUT
     except KronfitError as error:
-        tell(f"No result: {error}")
+        tell(f"No result: {in_flags(error)}")
         return NO_RESULT
     except MemoryError:
         tell("Error: the job ran out of memory. Use fewer data, or a larger machine.")
@@ -60,7 +60,7 @@ def _run(arguments: Sequence[str]) -> None:
 def _app() -> Any:
     from cyclopts import App, Parameter
 
-    from kronfit.cli import fits, glmm, hypothesis, mle, plan
+    from kronfit.cli import fits, glmm, hypothesis, mle, plan, trust
 
     app = App(
         name="kronfit",
@@ -69,13 +69,14 @@ def _app() -> Any:
         help_format="markdown",
         default_parameter=Parameter(negative=()),
     )
-    tests = App(name="test", help="Test a factor of the covariance, or separability.")
+    tests = App(name="test", sort_key=3, help="Test a factor of the covariance, or separability.")
     for test in (hypothesis.factor, hypothesis.separability, hypothesis.square):
         tests.command(test)
     commands = [
-        *(glmm.glmm, glmm.predict, mle.mle, plan.plan, tests),
-        *(fits.report, fits.summary, fits.example),
+        *(glmm.glmm, glmm.predict, mle.mle, plan.plan),
+        *(fits.report, fits.summary, trust.compare, trust.validate, fits.example),
     ]
-    for command in commands:
-        app.command(command)
+    app.command(tests)
+    for position, command in enumerate(commands):
+        app.command(command, sort_key=position)
     return app

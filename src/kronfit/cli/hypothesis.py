@@ -78,6 +78,7 @@ def separability(
     /,
     *,
     method: str | None = None,
+    term: str | None = None,
     components: str | None = None,
     mean: Literal["free", "zero"] | None = None,
     simulations: Simulations = None,
@@ -94,7 +95,10 @@ def separability(
     data
         Samples, as for kronfit mle; or a saved GLMM.
     method
-        For samples: auto, lrt, core, projection, lrt-chi2 or projection-chi2.
+        For samples: auto, lrt, core, projection, lrt-chi2 or projection-chi2. For a GLMM: score,
+        or sum for the likelihood ratio against a sum of two terms.
+    term
+        For a GLMM with several, the term to test: its label, or its number from 0.
     components
         For the projection test, the numbers of row and column components, as in 2,2.
     mean
@@ -102,8 +106,8 @@ def separability(
     """
     from kronfit.io.archive import is_saved_fit
 
-    common = given(simulations=simulations, rng=seed, workers=workers)
-    particular = given(method=method, mean=mean)
+    common = given(method=method, simulations=simulations, rng=seed, workers=workers)
+    particular = given(mean=mean)
     if components is not None:
         particular["components"] = tuple(map(options.axis, options.split(components)))
     if is_saved_fit(data):
@@ -111,8 +115,12 @@ def separability(
         from kronfit.glmm.separability import check_separability
 
         if particular:
-            raise InputError("--method, --components and --mean are for samples, not for a fit.")
-        result = check_separability(load_glmm(data, "This test"), **common)
+            raise InputError("--components and --mean are for samples, not for a fit.")
+        result = check_separability(
+            load_glmm(data, "This test"), term and options.axis(term), **common
+        )
+    elif term is not None:
+        raise InputError("--term is for a saved GLMM, not for samples.")
     else:
         from kronfit.matrix.hypothesis.separability import test_separability
 

@@ -76,4 +76,5 @@ def plan(
     if json:
         show_json({**result.to_dict(), "power": found.to_dict()})
     else:
-        show(result, found, as_json=False)
+        # The test of one square matrix needs no MLE.
+        show(*([] if test == "square" else [result]), found, as_json=False)

@@ -12,6 +12,10 @@ from typing import Any, TextIO
 
 # A label in a file must not be able to steer the terminal.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_OPTION = re.compile(
+    r"(?<![\w'-])(missing|nonunique|shrinkage|solver|trials|weights|neighbours|family|link|mean"
+    r'|method|max_iter|tol|df(?=="))=(?:"([\w ]+)"|(\d[\d.]*\b)|(?![\w[{(]))'
+)
 
 
 def _write(text: str, stream: TextIO) -> None:
@@ -22,6 +26,13 @@ def _write(text: str, stream: TextIO) -> None:
 
 def tell(message: str) -> None:
     _write(message, sys.stderr)
+
+
+def in_flags(message: object) -> str:
+    """A message of the library's, with its options written as the command line takes them."""
+    text = re.sub(r"""\w+=(?:"[^"]*"|\[\]) \((--\w+ [^)]+)\)""", r"\1", str(message))
+    text = re.sub(r"""structure=\{['"]?(\w+)['"]?: "(\w+)"\}""", r"--structure \1=\2", text)
+    return _OPTION.sub(lambda m: f"--{m[1].replace('_', '-')} {m[2] or m[3] or ''}".strip(), text)
 
 
 def show(*results: Any, as_json: bool) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -145,7 +146,7 @@ class Column:
 
     def _refuse(self, bad: Array, kind: str, advice: str = "") -> InputError:
         more = f", nor are {bad.sum() - 1:,} later values" if bad.sum() > 1 else ""
-        first = bad[0] and not more and not numbers.matches(self.texts[:1], r"\d|^#").any()
+        first = bad[0] and not more and not numbers.matches(self.texts[:1], r"\pN|^#").any()
         units = " If that line holds units, delete it." if first else ""
         return InputError(
             f"In column {quoted(self.name)}, {self._at(bad)} is not {kind}{more}.{units} "
@@ -201,9 +202,9 @@ class Column:
             return self.labels()
         if np.abs(known).max() >= 2**53:
             return floats
-        if known.min() > 1e5 and known.max() < 1e8:
+        if known.min() > 1e4 and known.max() < 1e8:
             index, distinct = pd.factorize(floats)
-            if (found := dates.compact(distinct.astype(np.int64).tolist())) is not None:
+            if (found := dates.from_numbers(distinct.astype(np.int64), self.name)) is not None:
                 note(f"Column {quoted(self.name)} is read as dates, such as {found[0].date()}.")
                 return _spread(found, index)
         return floats.astype(np.int64) if self.present.all() else floats
@@ -250,12 +251,13 @@ class Column:
         return _spread(first.dates, index)
 
     def _one_case(self, spellings: list[str], counts: Array) -> list[str]:
-        """Give labels that differ only in letter case their commonest spelling."""
-        if len({text.casefold() for text in spellings}) == len(set(spellings)):
+        """Give labels that differ only in case, width or a full stop their commonest spelling."""
+        keys = [normalize("NFKC", text).casefold().removesuffix(".") for text in spellings]
+        if len(set(keys)) == len(set(spellings)):
             return spellings
         groups: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
-        for text, count in zip(spellings, counts.tolist(), strict=True):
-            groups[text.casefold()][text] += count
+        for key, text, count in zip(keys, spellings, counts.tolist(), strict=True):
+            groups[key][text] += count
         ranked = {key: sorted(group, key=lambda s: (-group[s], s)) for key, group in groups.items()}
         mixed = [key for key in ranked if len(ranked[key]) > 1]
         for key in mixed:
@@ -270,11 +272,11 @@ class Column:
                 )
         usual, rare = ranked[mixed[0]][:2]
         note(
-            f"In column {quoted(self.name)}, labels that differ only in letter case are merged, "
+            f"In column {quoted(self.name)}, spellings of one label are merged, "
             f"such as {quoted(rare)} with {quoted(usual)}. To keep them apart, give "
             f"{option('case', 'keep')}."
         )
-        return [ranked[text.casefold()][0] for text in spellings]
+        return [ranked[key][0] for key in keys]
 
 
 def _is_country_code(text: str) -> bool:

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
+import numpy as np
 import pandas as pd
+
+from kronfit.arrays import Array
 
 ORDERS = ("dmy", "mdy", "ymd")
 LAST_SHORT_YEAR = 2049
@@ -133,14 +136,20 @@ def are_seasons(texts: Sequence[str]) -> bool:
     return all(span and (int(span[1]) + 1) % 100 == int(span[2]) for span in spans)
 
 
-def compact(numbers: Sequence[int]) -> pd.DatetimeIndex | None:
-    """The dates, if the distinct numbers are all like 20240131, or run like 202412, 202501."""
-    low, high = min(numbers), max(numbers)
-    if len(numbers) > 2 and 1800_01_01 <= low <= high <= 2100_12_31:
+def from_numbers(numbers: Array, name: str) -> pd.DatetimeIndex | None:
+    """The dates, if a column's distinct whole numbers can hardly be anything else."""
+    low, high = numbers.min(), numbers.max()
+    if len(numbers) < 3:
+        return None
+    if high < 60_000 and re.search("dat[eu]|month", name, re.I):
+        # A spreadsheet's serial numbers count days, which is wrong only for monthly or yearly data.
+        days = pd.to_datetime(numbers, unit="D", origin="1899-12-30")
+        return days if days.day.nunique() == 1 or days.is_month_end.all() else None
+    if 1800_01_01 <= low <= high <= 2100_12_31:
         layout = "%Y%m%d"
-    elif 1800_01 <= low <= high <= 2100_12 and {1, 2, 11, 12} <= {n % 100 for n in numbers}:
+    elif 1800_01 <= low <= high <= 2100_12 and np.isin([1, 2, 11, 12], numbers % 100).all():
         layout = "%Y%m"
     else:
         return None
-    dates = pd.to_datetime([str(number) for number in numbers], format=layout, errors="coerce")
+    dates = pd.to_datetime(numbers.astype(str), format=layout, errors="coerce")
     return None if dates.hasnans else dates
