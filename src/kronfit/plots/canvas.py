@@ -1,0 +1,77 @@
+"""What all figures share: colours, panels, and labels that stay plain text."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axis import Axis, XAxis
+from matplotlib.cm import ScalarMappable
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+
+from kronfit.arrays import Array
+from kronfit.glmm.labels import label_text
+
+# From the Okabe-Ito palette, which colour-blind readers can tell apart.
+BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#444444"
+DIVERGING = "RdBu_r"
+MAX_PANELS = 48
+
+
+def panels(
+    figure: Figure, count: int, across: int, size: tuple[float, float], **shared: Any
+) -> Any:
+    """`count` panels of this size in inches, in rows of nearly equal length."""
+    rows = math.ceil(count / across)
+    across = math.ceil(count / rows)
+    figure.set_size_inches(across * size[0] + 1.0, rows * size[1] + 0.8)
+    grid = figure.subplots(rows, across, squeeze=False, **shared).ravel()
+    for spare in range(count, len(grid)):
+        grid[spare].remove()
+        grid[spare - across].tick_params(labelbottom=True)
+    for panel in grid[:count]:
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.tick_params(labelsize=8)
+    return list(grid[:count])
+
+
+def short(label: Any, most: int = 32) -> str:
+    """A label on one line, and no longer than `most`."""
+    parts = label if isinstance(label, tuple) else (label,)
+    words = [f"{p:.6g}" if isinstance(p, float) and p % 1 else label_text(p) for p in parts]
+    text = "".join(c if c.isprintable() else " " for c in ", ".join(words)[: most + 1])
+    return text if len(text) <= most else text[: most - 1] + "\N{HORIZONTAL ELLIPSIS}"
+
+
+def title(figure: Figure, text: str) -> None:
+    figure.suptitle(short(text, int(12 * figure.get_figwidth())), fontsize=10)
+
+
+def spread(count: int, most: int) -> Array:
+    """At most `most` positions among `count`, evenly spaced and with both ends."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
+
+
+def label_ticks(axis: Axis, labels: Iterable[Any], most: int, at: Array | None = None) -> None:
+    """Name some of the positions `at`, which by default are 0, 1, ..."""
+    index = labels if isinstance(labels, pd.Index) else pd.Index(list(labels))
+    chosen = np.arange(0, len(index), math.ceil(len(index) / most))
+    texts = [short(label, 20) for label in index[chosen]]
+    slanted = isinstance(axis, XAxis) and len(texts) * max(map(len, texts)) > 36
+    style = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
+    axis.set_ticks(chosen if at is None else at[chosen], texts, minor=False, **style)
+
+
+def colour_bar(figure: Figure, beside: Any, colours: ScalarMappable, label: str = "") -> None:
+    bar = figure.colorbar(colours, ax=beside, shrink=0.8, aspect=25, pad=0.02)
+    bar.set_label(label, fontsize=9)
+    bar.ax.tick_params(labelsize=8)
+
+
+def keep_text_plain(figure: Figure) -> None:
+    """Left alone, matplotlib reads the dollar signs in a label as mathematics, or runs TeX."""
+    for text in figure.findobj(Text):
+        text.set_parse_math(False)
+        text.set_usetex(False)
