@@ -137,6 +137,7 @@ def test_errors_name_the_line_of_the_file(run, counts):
         (["glmm", "counts.csv", *MODEL, "--fixed", "rho"], "name and a value"),
         (["glmm", "counts.csv", *MODEL, "--wide", "year"], "two names"),
         (["glmm", "counts.csv", *MODEL, "--seed", "-1"], "seed"),
+        (["glmm", "counts.csv", "cases", "~", "x"], "in quotes"),
         (["predict", "counts.csv"], "not a saved fit"),
         (["predict", "fit", "counts.csv", "--out", "./counts.csv"], "one of the inputs"),
         (["report", "fit", "--out", "counts.csv"], ".html"),

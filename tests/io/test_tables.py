@@ -1,5 +1,6 @@
 import datetime as dt
 import gzip
+import re
 import warnings
 
 import numpy as np
@@ -67,6 +68,7 @@ FORMS = {
     "empty last column": CLEAN.replace("\n", ",\n"),
     "label case": CLEAN.replace("02001,Sud", "02001,sud"),
     "label with a full stop": CLEAN.replace("02001,Sud", "02001,Sud."),
+    "zeros kept from a spreadsheet": re.sub(r"(?m)^(0\d+)", r'="\1"', CLEAN),
     "split accents": CLEAN.replace("é", "e\u0301"),
     "typographic minus": CLEAN.replace("-1.125", "\u22121.125"),
     "footnote": CLEAN + "\nSource: a registry\n",
@@ -178,6 +180,7 @@ def test_a_mess_stops_only_those_who_need_the_column(read, text, message):
         ),
         ("x\n2007-08\n2008-09\n", {}, ["2007-08", "2008-09"]),
         ("x\n2007-2008\n0-4\n", {}, ["2007-2008", "0-4"]),
+        ("x\nMarion 12\n", {}, ["Marion 12"]),
         ("x\nNone\nLow\n-\n", {}, ["None", "Low", "-"]),
         ("x\nNA\nZA\n", {"na": []}, ["NA", "ZA"]),
         ("x\nAA\nAa\n", {"case": "keep"}, ["AA", "Aa"]),
@@ -204,10 +207,12 @@ def test_values(read, text, options, expected):
         ("", "empty"),
         ("\n \n", "no data"),
         ("a,b\n", "no rows"),
+        ("\u200b\na\n", "is blank"),
         ("1,2\n3,4\n", "names the columns"),
         ("a,b,c\n1,2,3\n4,5\n", "Line 3 .* 2 fields"),
         ("a,b\n1,2\n3,4,5\n6,7\n8,9\n", "Line 3 .* 3 fields"),
         ('a,b\n1,2\n3,"x\n4,y\n5,z\n', "line 3 .* quotation"),
+        ("a,b\n1,1\n".encode("utf-16-le"), "utf-16"),
         ("a,b\né,1\n".encode("cp1252"), "--encoding cp1252"),
     ],
 )
@@ -220,6 +225,16 @@ def test_serial_numbers_of_monthly_dates(read):
     frame = read("date,people,date2\n43831,43831,43831\n43862,43862,43832\n43891,43891,43833\n")
     assert frame["date"].tolist() == list(pd.date_range("2020-01-01", periods=3, freq="MS"))
     assert frame.dtypes.iloc[1:].tolist() == ["int64", "int64"]
+
+
+def test_a_very_long_field(read):
+    assert read(f'x,shape\n1,"{"0 1," * 100_000}"\n2,a\n', columns=["x"])["x"].tolist() == [1, 2]
+
+
+def test_dates_that_a_spreadsheet_may_have_swapped(tmp_path):
+    workbook(tmp_path / "a.xlsx", {"S": [["day"], [dt.date(2020, 12, 1)], ["13/01/2020"]]})
+    with pytest.raises(InputError, match="swapped"):
+        read_table(tmp_path / "a.xlsx", columns=["day"])
 
 
 def test_repeated_names_are_never_chosen_between(read):
@@ -251,8 +266,11 @@ def test_parquet(tmp_path, read):
     TRUTH.set_index("area").to_parquet(tmp_path / "a.parquet")
     assert_true(read_table(tmp_path / "a.parquet", columns=list(TRUTH)))
     grade = pd.Categorical(["low", "high"], ["low", "high"], ordered=True)
-    pd.DataFrame({"grade": grade, "day": [dt.date(2020, 1, 2)] * 2}).to_parquet(tmp_path / "b.pq")
+    pd.DataFrame({"grade": grade, "day": [dt.date(2020, 1, 2)] * 2, "code": ["1", "2"]}).to_parquet(
+        tmp_path / "b.pq"
+    )
     frame = read_table(tmp_path / "b.pq")
+    assert frame["code"].tolist() == ["1", "2"]
     assert frame["grade"].dtype == grade.dtype
     assert frame["day"].tolist() == [pd.Timestamp("2020-01-02")] * 2
     with pytest.raises(InputError, match="Parquet"):

@@ -46,14 +46,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: Sequence[str]) -> None:
-    from cyclopts import CycloptsError
+    from cyclopts import CycloptsError, UnusedCliTokensError
 
     app = _app()
     try:
         command, bound, _ = app.parse_args(list(arguments), print_error=False, exit_on_error=False)
     except CycloptsError as error:
         name = " ".join(["kronfit", *(error.command_chain or ())])
-        raise InputError(f"{error}\nRun '{name} --help' for the usage.") from None
+        unquoted = isinstance(error, UnusedCliTokensError) and name == "kronfit glmm"
+        hint = " Put the whole formula in quotes." if unquoted else ""
+        raise InputError(f"{error}{hint}\nRun '{name} --help' for the usage.") from None
     command(*bound.args, **bound.kwargs)
 
 
@@ -72,7 +74,7 @@ def _app() -> Any:
     tests = App(name="test", sort_key=3, help="Test a factor of the covariance, or separability.")
     for test in (hypothesis.factor, hypothesis.separability, hypothesis.square):
         tests.command(test)
-    commands = [
+    commands: list[Any] = [
         *(glmm.glmm, glmm.predict, mle.mle, plan.plan),
         *(fits.report, fits.summary, trust.compare, trust.validate, fits.example),
     ]

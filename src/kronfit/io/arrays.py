@@ -133,7 +133,7 @@ def _matrix(
         # A square of numbers under a header has no column of labels.
         return pd.DataFrame(_numbers(source), index=source.names, columns=source.names)
     index, columns = (
-        Column("labels", c, source.place, source.rules).codes() for c in (rows, heads)
+        Column("labels", c, lambda _: f"the edge of {file}", rules).codes() for c in (rows, heads)
     )
     if "f" in (index.dtype.kind, columns.dtype.kind):
         raise InputError(

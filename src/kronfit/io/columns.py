@@ -29,6 +29,8 @@ MISSING_NUMBER = (
     *("-", "--", "\u2013", "\u2014", "?", "..", "...", ":"),
 )
 _SAMPLE = 1000
+# How a CSV file keeps text from a spreadsheet: '=A1, as `write_table` does, or ="007".
+_GUARD = re.compile(r"""^'(?=[-=+@])|^="(\w*)"$""")
 
 
 @dataclass(frozen=True)
@@ -119,8 +121,7 @@ class Column:
                     f"'NA' in column {quoted(self.name)} ({self.place(int(absent.argmax()))}) is "
                     f"read as missing. If it is a code, pass na=[] (--na '')."
                 )
-        # `write_table` puts an apostrophe before text that a spreadsheet would run.
-        spellings = [re.sub(r"^'(?=[-=+@])", "", text) for text in spellings]
+        spellings = [_GUARD.sub(r"\1", text) for text in spellings]
         return pd.Series([*spellings, None]).array.take(index)
 
     def _has_labels(self) -> bool:
@@ -145,7 +146,7 @@ class Column:
         return f"{quoted(self.texts[row].as_py())} on {self.place(row)}"
 
     def _refuse(self, bad: Array, kind: str, advice: str = "") -> InputError:
-        more = f", nor are {bad.sum() - 1:,} later values" if bad.sum() > 1 else ""
+        more = f" ({bad.sum():,} values are not)" if bad.sum() > 1 else ""
         first = bad[0] and not more and not numbers.matches(self.texts[:1], r"\pN|^#").any()
         units = " If that line holds units, delete it." if first else ""
         return InputError(
@@ -165,7 +166,7 @@ class Column:
         # 987 beside 1.234, and never 1.23, is how thousands look.
         bare = numbers.matches(self._sample, r"^[1-9]\d\d$").any()
         doubtful = rules.delimiter == ";" or (bare and rules.delimiter != ",")
-        return not doubtful and "," not in rules.shown
+        return not doubtful and rules.shown != ","
 
     def _decimal_mark(self) -> str:
         texts, rules = self.texts, self.rules
@@ -227,6 +228,13 @@ class Column:
         distinct, index = _encoded(self.texts)
         if dates.are_seasons(distinct):
             return self.labels()
+        if self.rules.cells and self.rules.dates is None and dates.are_half_converted(distinct):
+            raise InputError(
+                f"Column {quoted(self.name)} mixes date cells with dates as text, and every date "
+                "cell could have its day and month swapped, as happens when a spreadsheet opens "
+                "a file from another country. Use the original file; or if the cells are right, "
+                f"give the order of the text, as in {option('dates', 'dmy')}."
+            )
         first, *others = dates.readings([tidy(text) for text in distinct], self.rules.dates)
         bad = self.present & first.dates.isna()[index]
         if bad.any():

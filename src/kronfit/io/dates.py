@@ -20,7 +20,7 @@ _MONTHS = {
     for number, name in enumerate(_MONTH_NAMES.split(), 1)
     for spelling in (name, name[:3], name[:4])
 }
-_WORD = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_WORD = rf"(?:{'|'.join(sorted(_MONTHS, key=len, reverse=True))})\.?"
 _DAY = r"\d{1,2}(?:st|nd|rd|th)?"
 _DATE = "|".join(
     [
@@ -93,8 +93,7 @@ def _fields(date: str, order: str) -> tuple[str, str, str] | None:
     """Year, month and day. A month's name or a year of four digits overrules `order`."""
     numbers = re.findall(r"\d+", date)
     if word := re.search(_WORD, date):
-        if (month := _MONTHS.get(word[0].rstrip("."))) is None:
-            return None
+        month = _MONTHS[word[0].rstrip(".")]
         if len(numbers) == 1:
             # Jan-24 is also how spreadsheets show 24 January.
             return (numbers[0], str(month), "1") if len(numbers[0]) == 4 else None
@@ -134,6 +133,13 @@ def are_seasons(texts: Sequence[str]) -> bool:
     """Whether the texts are spans such as 2007-08, and not months."""
     spans = [re.fullmatch(r"\d\d(\d\d)[-/](\d\d)", text) for text in texts]
     return all(span and (int(span[1]) + 1) % 100 == int(span[2]) for span in spans)
+
+
+def are_half_converted(texts: Sequence[str]) -> bool:
+    """Whether a spreadsheet made dates of just those texts in which the day could be a month."""
+    days = [found[1] for text in texts if (found := re.match(r"\d{4}-\d\d-(\d\d)", text))]
+    left = any(re.match(r"\d\d?[-/.]\d\d?[-/.]", text) for text in texts)
+    return left and bool(days) and max(map(int, days)) <= 12
 
 
 def from_numbers(numbers: Array, name: str) -> pd.DatetimeIndex | None:

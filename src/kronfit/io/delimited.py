@@ -34,6 +34,8 @@ def read_text(path: Path, encoding: str) -> str:
         with reading(path, "text"), opener(path, "rt", encoding=encoding) as stream:
             try:
                 text = stream.read(MAX_TEXT_BYTES + 1 if opener is gzip.open else -1)
+                if 3 * text.count("\0", 0, 100) > len(text[:100]):
+                    raise UnicodeError
             except UnicodeError:
                 raise InputError(
                     f"{path} is not {encoding.removesuffix('-sig').upper()} text. Save it as "
@@ -50,6 +52,15 @@ def read_text(path: Path, encoding: str) -> str:
 def read_delimited(path: Path, encoding: str, delimiter: str | None) -> tuple[Grid, str]:
     """The cells of the file, and the character that separates them."""
     text = read_text(path, encoding)
+    # A column of polygons has fields far longer than the csv module allows by default.
+    usual = csv.field_size_limit(MAX_TEXT_BYTES)
+    try:
+        return _cells(path, text, delimiter)
+    finally:
+        csv.field_size_limit(usual)
+
+
+def _cells(path: Path, text: str, delimiter: str | None) -> tuple[Grid, str]:
     if declared := _SEPARATOR_LINE.match(text):
         text, delimiter = text[declared.end() - 1 :], delimiter or declared[1]
     head = text[:_HEAD_CHARACTERS]

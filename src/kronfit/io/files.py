@@ -52,11 +52,11 @@ def reading(path: Path, kind: str) -> Iterator[None]:
     """Turn whatever a format's library raises on a damaged file into an `InputError`."""
     try:
         yield
-    except KronfitError:
+    except (KronfitError, KeyboardInterrupt, SystemExit):
         raise
     except PermissionError as error:
         raise InputError(f"{path} cannot be opened: {error.strerror}.") from error
-    except Exception as error:
+    except BaseException as error:  # a panic in a Rust library is no Exception
         raise InputError(
             f"{path} cannot be read as {kind} ({str(error)[:200] or type(error).__name__}). "
             "It may be damaged, cut short or of another format."

@@ -141,6 +141,8 @@ def split_header(
     else:
         raise InputError(f"The header cannot be on line {line} of {path}, which holds nothing.")
     names, width = grid[at : at + 1].rows()[0], int(grid.widths[at])
+    if not any(names):
+        raise InputError(f"Line {grid.lines[at]} of {path} should name the columns, and is blank.")
     # A rule under the header, or a row of units that has none, holds only dashes.
     ruled = width > 1 and any(not "".join(row).strip("-=") for row in grid[at + 1 : at + 2].rows())
     body = without_footer(path, grid[at + 1 + ruled :], sum(map(bool, names)))
@@ -180,7 +182,8 @@ def without_footer(path: Path, body: Grid, width: int) -> Grid:
     for row in reversed(body[-FOOT_ROWS:].rows()):
         cells = [cell for cell in row if cell]
         alone = len(cells) == 1 and not is_number(cells[0])
-        if alone and (body.widths[end - 1] < width or (width > 2 and " " in cells[0])):
+        wordy = alone and re.search(" " if width > 2 else "^```|: ", cells[0])
+        if wordy or (alone and body.widths[end - 1] < width):
             reason = "a note"
         elif is_total(cells[0] if cells else "") and _is_alone(body, row.index(cells[0]), end):
             reason = "a row of totals"

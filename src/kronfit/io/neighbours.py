@@ -1,6 +1,7 @@
 """Which areas touch: a list of pairs, a labelled 0/1 matrix, or a GAL file."""
 
 from collections import Counter
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import pandas as pd
 from kronfit.errors import InputError
 from kronfit.io.columns import Column, Rules
 from kronfit.io.delimited import read_text
-from kronfit.io.files import PathLike, listed, local_file, quoted
+from kronfit.io.files import PathLike, listed, local_file, note, quoted
 from kronfit.io.grid import (
     HEAD_ROWS,
     Grid,
@@ -23,6 +24,8 @@ from kronfit.io.grid import (
 from kronfit.io.tables import PARQUET, as_text, joined, make_rules, open_grid, open_table
 
 _WEIGHTS = ("weight", "weights", "w")
+_ANSWERS = ("true", "false", "t", "f", "yes", "no", "y", "n")
+_MOST_COLUMNS = 20
 
 
 def read_neighbours(
@@ -101,6 +104,8 @@ def _pairs(file: Path, names: list[str], body: Grid, rules: Rules) -> Grid:
         return _from_matrix(file, names, body, rules)
     # pandas and R write a first column of row numbers, and libpysal a last one of weights.
     keep = [j for j, name in enumerate(names) if name and fold(name) not in _WEIGHTS]
+    if 2 < len(keep) <= _MOST_COLUMNS:
+        keep = _without_remarks(file, names, body, keep)
     if len(keep) != 2:
         raise InputError(
             f"{file} has the columns {listed(names)}. Neighbours are two columns of labels, one "
@@ -115,6 +120,20 @@ def _pairs(file: Path, names: list[str], body: Grid, rules: Rules) -> Grid:
                     "neighbours or not: keep the rows that are, and delete that column."
                 )
     return Grid([body.columns[j] for j in keep], body.lines, body.widths)
+
+
+def _without_remarks(file: Path, names: list[str], body: Grid, keep: list[int]) -> list[int]:
+    """The two columns that share labels, unless another could say which rows are links."""
+    texts = {j: {fold(text) for text in body.columns[j].unique().to_pylist()} - {""} for j in keep}
+    a, b = max(combinations(keep, 2), key=lambda pair: len(texts[pair[0]] & texts[pair[1]]))
+    others = [j for j in keep if j not in (a, b)]
+    telling = any(is_number(text) or text in _ANSWERS for j in others for text in texts[j])
+    if telling or not texts[a] & texts[b]:
+        return keep
+    note(
+        f"Every row of {file} is read as a link, whatever is in {listed(names[j] for j in others)}."
+    )
+    return [a, b]
 
 
 def _numbers(file: Path, name: str, body: Grid, j: int, rules: Rules) -> pd.Series:

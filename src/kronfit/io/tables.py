@@ -30,6 +30,7 @@ from kronfit.io.files import (
     reading,
 )
 from kronfit.io.grid import Grid, concatenated, fold, is_number, is_total, split_header, tidy
+from kronfit.io.numbers import matches
 from kronfit.limits import require_memory
 
 PARQUET = (".parquet", ".pq")
@@ -247,7 +248,9 @@ def _open_parquet(file: Path, rules: Rules) -> Source:
 def _stored(column: pd.Series) -> Any:
     kind = pd.api.types.infer_dtype(column)
     if kind == "string":
-        return as_text(column)
+        texts = as_text(column)
+        # Digits that were stored as text are codes, as they are in a data frame.
+        return column.array if matches(texts, r"^\d*$").all() else texts
     if kind == "boolean" and column.hasnans:
         return column.astype("boolean").array
     return (column.astype(float) if kind == "decimal" else column).array
