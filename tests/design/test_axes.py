@@ -200,6 +200,7 @@ def test_every_form_of_graph_with_an_island_and_an_area_without_data(make):
         laplacian = one.terms[0].axes[0].kernel.laplacian.toarray()
         np.testing.assert_array_equal(laplacian, np.diag(LINKS.sum(axis=1)) - LINKS)
         assert at(its).tolist() == [3, 0, 2] and len(its.terms[0].points[0]) == 4
+    assert "no data for 1 of the 4 areas" in design.notes[0] and "1003" in design.notes[0]
     new = design.rows({"area": ["1003"]})
     assert at(new) == 1 and len(new.terms[0].points[0]) == 4
 

@@ -159,6 +159,14 @@ def test_the_variogram_matches_its_definition_and_the_closed_form(fit, data):
     np.testing.assert_allclose(fitted.get_ydata(), exact, rtol=0.04)
 
 
+def test_fixed_effects_do_not_swamp_the_variogram_of_zeros_and_ones(data):
+    far = data.assign(w=data.w * 3, seen=(data.w * 6 + data["count"] > 3) * 1)
+    fit = kf.glmm("seen ~ w + iid(area):ar1(t, rho=0.7, variance=1)", far, family="binomial")
+    _, observed = fit.plot("variogram").axes[0].lines
+    raw = fit.family.initial(fit.model.response)
+    assert observed.get_ydata().max() < raw.var() < (raw - fit.rows.X @ fit.beta).var()
+
+
 def test_distances_between_areas_are_borders_crossed(areal):
     dots = areal.plot("variogram", simulations=3).axes[0].lines[3]
     assert dots.get_xdata()[:4].tolist() == [0, 1, 2, 3]

@@ -146,6 +146,7 @@ class Levels(Axis):
         super().__init__(call, kernel, evaluator)
         self.source = source
         self._labels = evaluator.labels(call.args[0]).levels if given is None else given
+        self._idle = self._labels[:0]
 
     @cached_property
     def labels(self) -> pd.Index:
@@ -169,9 +170,16 @@ class Levels(Axis):
         points, _, index = _ascending(codes[:, None].astype(float), labels.codes)
         return points, index
 
+    def note(self) -> str | None:
+        if self.kernel.domain != "areas" or self._idle.empty:
+            return None
+        count = f"{len(self._idle):,} of the {len(self._labels):,} areas in {self.source}"
+        return f"There are no data for {count}: {listed(self._idle)}."
+
     def _check_spelling(self, used: Array) -> None:
         """A second spelling of an area would silently be another area, with no data."""
         idle = np.bincount(used, minlength=len(self._labels)) == 0
+        self._idle = self._labels[idle]
         if idle.any() and ((alike := lookalikes(self._labels)) & idle).any():
             raise InputError(
                 f"Some labels in {self.source} differ only in case, spaces or leading zeros: "

@@ -14,6 +14,7 @@ from scipy.spatial import KDTree
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.glmm.answers import one_of, z_value
+from kronfit.glmm.axes import Levels
 from kronfit.glmm.fit import Result
 from kronfit.glmm.labels import find_labels, listed
 from kronfit.glmm.rows import TermRows
@@ -231,19 +232,21 @@ class _Areas:
 
 
 def _stripes(figure: Figure, view: _View, times: pd.DataFrame) -> None:
-    """Areas or groups have no positions, so each is a row, in order of its mean."""
+    """One row for each site of a transect or, in order of their means, each area or group."""
     layout = view.layout
     assert layout.space is not None
     axis, points = layout.axis(layout.space), layout.points(layout.space)
     chosen = spread(len(points), MAX_STRIPES)
     values, colours = view.shown((points, chosen), times)
-    order = np.argsort(values.mean(axis=0))
+    transect = points.shape[1] == 1 and not isinstance(axis, Levels)
+    order = np.arange(len(chosen)) if transect else np.argsort(values.mean(axis=0))
     (panel,) = panels(figure, 1, 1, (7.5, float(np.clip(0.13 * len(chosen), 2.5, 6.5))))
     panel.imshow(values.T[order], aspect="auto", origin="lower", interpolation="nearest", **colours)
     label_ticks(panel.xaxis, times.iloc[:, 0], 11)
     label_ticks(panel.yaxis, axis.labels[chosen[order]], 50)
     panel.set_xlabel(short(times.columns[0]))
-    panel.set_ylabel(f"{short(axis.name)}{_share(len(chosen), len(points))}, in order of the mean")
+    name = short(axis.name) + _share(len(chosen), len(points))
+    panel.set_ylabel(name if transect else f"{name}, in order of the mean")
     colour_bar(figure, panel, ScalarMappable(**colours), view.quantity)
 
 

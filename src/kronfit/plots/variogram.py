@@ -1,6 +1,6 @@
 """The empirical space-time variogram over the fitted one.
 
-Both are of the response on the link scale, less the fixed effects. A count or a 0/1 response
+Both are of the response on the link scale, less its expectation. A count or a 0/1 response
 adds noise to that in no closed form, so the fitted variogram is the mean of the same statistic
 over data simulated from the fit. That covers every family and every sum of terms.
 """
@@ -67,7 +67,7 @@ def variogram(
         for values in _departures(layout.fit, draw_count(simulations), generator)
     ]
     kinds = list(dict.fromkeys(curve.lag is None for curve in curves))
-    grid = panels(figure, len(kinds), 2, (4.2, 3.3), sharey=True)
+    grid = panels(figure, len(kinds), 2, (4.2, 3.3))
     colours = iter([BLUE, ORANGE, GREEN])
     for curve, (observed, *simulated) in zip(curves, zip(*results, strict=True), strict=True):
         panel, x = grid[kinds.index(curve.lag is None)], curve.average(curve.x)
@@ -91,7 +91,7 @@ def variogram(
             unit = f" ({axis.unit})" * bool(axis.unit)
             panel.set_xlabel("steps between areas" if steps else f"distance{unit}")
         panel.set_xlim(left=min(panel.get_xlim()[0], 0))
-    grid[0].set_ylim(bottom=0)
+        panel.set_ylim(bottom=0)
     grid[0].set_ylabel("semivariance, link scale")
     lags, names = grid[0].get_legend_handles_labels()
     keys = [Line2D([], [], color=GREY, marker="o", ms=4, ls=""), Line2D([], [], color=GREY)]
@@ -107,13 +107,18 @@ def variogram(
 
 
 def _departures(fit: Fit, count: int, rng: np.random.Generator) -> Iterator[Array]:
-    """On the link scale, the response less the fixed effects: the data's, then simulated ones."""
+    """On the link scale, the response less its expectation: the data's, then simulated ones."""
     rows = fit.rows
-    fixed = rows.offset + rows.X @ fit.beta
-    yield fit.family.initial(fit.model.response) - fixed
-    for part in blocks(count, len(fixed)):
-        for y in fit.simulate(n=part.stop - part.start, rng=rng):
-            yield fit.family.initial(Response(y, rows.trials)) - fixed
+
+    def simulated() -> Iterator[Array]:
+        for part in blocks(count, fit.n_obs):
+            for y in fit.simulate(n=part.stop - part.start, rng=rng):
+                yield fit.family.initial(Response(y, rows.trials))
+
+    # Zeros and ones do not follow the fixed effects far, so taking those away would add a trend.
+    expected = rows.offset + rows.X @ fit.beta if fit.family.quadratic else sum(simulated()) / count
+    yield fit.family.initial(fit.model.response) - expected
+    yield from (values - expected for values in simulated())
 
 
 def _curves(layout: Layout, rng: np.random.Generator) -> Iterator[Curve]:
