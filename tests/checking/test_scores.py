@@ -56,4 +56,3 @@ def test_a_true_forecast_covers_at_its_level_even_for_small_counts(names):
     y = np.prod([part.sample(1, rng)[0] for part in parts], axis=0)
     found = score_rows(parts, y, 0.8, rng)
     assert found["covered"].mean() == pytest.approx(0.8, abs=0.02)
-    assert found["estimate"].mean() == pytest.approx(y.mean(), abs=3 * stats.sem(y))

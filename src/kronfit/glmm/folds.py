@@ -39,7 +39,7 @@ class Located(NamedTuple):
     axis: Axis
     used: Array
     points: Array
-    index: Array
+    point: Array
 
 
 def make_folds(
@@ -70,7 +70,7 @@ def make_folds(
         return _future(where, count, horizon)
     _require(len(where.used), count, f"distinct values of {where.axis.name}")
     code = rng.permutation(len(where.used)) % count if by == "site" else _blocks(where, count)
-    return Folds(code[where.index], labels)
+    return Folds(code[where.point], labels)
 
 
 def _require(have: int, need: int, what: str) -> None:
@@ -131,7 +131,7 @@ def _future(where: Located, count: int, horizon: int) -> Folds:
     _require(len(labels), count + horizon + 1, f"distinct values of {where.axis.name}")
     order = labels.argsort() if isinstance(where.axis, Levels) else np.arange(len(labels))
     code = np.argsort(order) - (len(labels) - count)
-    return Folds(code[where.index], labels[order[-count:]].tolist(), horizon)
+    return Folds(code[where.point], labels[order[-count:]].tolist(), horizon)
 
 
 def _blocks(where: Located, count: int) -> Array:

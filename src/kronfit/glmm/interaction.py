@@ -4,8 +4,8 @@ On the eigenvectors of its factors, a separable field has independent components
 variances add: log lambda_i + log mu_j. Any other covariance with the same eigenvectors has an
 interaction, as when broad patterns last longer than local ones. The scores here are those for
 adding products of low-order polynomials in log lambda and log mu, once what the factors' own shapes
-and a nugget could explain is removed. Their weights assume equally informative cells; that affects
-only the power, because the bootstrap gives their null law.
+could explain is removed. Their weights assume equally informative cells; that affects only the
+power, because the bootstrap gives their null law.
 """
 
 from functools import reduce
@@ -19,6 +19,7 @@ from kronfit.glmm.folds import is_time
 from kronfit.linalg.blas import matmul
 
 DEGREES = ((1, 1), (1, 2), (2, 1), (2, 2))
+IMPORTANCE = np.array([1 / (i * j) ** 2 for i, j in DEGREES])  # most departures are smooth
 _OWN_DEGREE = 3
 
 
@@ -51,7 +52,7 @@ def interaction_scores(fit: Fit, term: int) -> Array:
     u, v = _centred(np.log(lam), weights.sum(axis=1)), _centred(np.log(mu), weights.sum(axis=0))
     own = [(0, 0), *(pair for d in range(1, _OWN_DEGREE + 1) for pair in ((d, 0), (0, d)))]
 
-    basis = [_unit(1 / total, [])]
+    basis: list[Array] = []
     for i, j in (*own, *DEGREES):
         basis.append(_unit(share * np.outer(u**i, v**j).ravel(), basis))
     return np.array([np.sum(b * excess) for b in basis[-len(DEGREES) :]]) / np.sqrt(2)

@@ -28,10 +28,6 @@ class Forecast:
         trials = None if self.trials is None else self.trials[rows]
         return Forecast(self.family, self.values, self.centre[rows], self.variance[rows], trials)
 
-    def mean(self) -> Array:
-        mean = self.family.expected(self.centre, self.variance, self.values)
-        return mean if self.trials is None else mean * self.trials
-
     def sample(self, count: int, rng: np.random.Generator) -> Array:
         noise = rng.standard_normal((count, self.centre.size))
         eta = self.centre + np.sqrt(self.variance) * noise
@@ -81,7 +77,7 @@ class Forecast:
 def score_rows(
     parts: Sequence[Forecast], y: Array, level: float, rng: np.random.Generator
 ) -> dict[str, Array]:
-    """`estimate`, `log_score`, `crps` and `covered`. Two parts are those of a hurdle model."""
+    """`log_score`, `crps` and `covered`. Two parts are those of a hurdle model."""
     chunks = [slice(first, first + _CHUNK) for first in range(0, len(y), _CHUNK)]
     scored = [_score([part.take(c) for part in parts], y[c], level, rng) for c in chunks]
     return {name: np.concatenate([chunk[name] for chunk in scored]) for name in scored[0]}
@@ -106,7 +102,6 @@ def _score(
     high = (np.sum(errors <= 0, axis=0) + 1) / (DRAWS + 1)
     inside = np.minimum(high, (1 + level) / 2) - np.maximum(low, (1 - level) / 2)
     return {
-        "estimate": np.prod([part.mean() for part in parts], axis=0),
         "log_score": log_score,
         "crps": crps,
         "covered": np.maximum(inside, 0.0) / (high - low),

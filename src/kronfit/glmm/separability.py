@@ -16,7 +16,7 @@ from kronfit.glmm.design import Term, build_design
 from kronfit.glmm.draws import prior_eta
 from kronfit.glmm.fit import Fit, Result, fit_rows
 from kronfit.glmm.hurdle import HurdleFit
-from kronfit.glmm.interaction import interaction_scores
+from kronfit.glmm.interaction import IMPORTANCE, interaction_scores
 from kronfit.glmm.structure import NotEstimableError
 from kronfit.glmm.validate import require_fit
 from kronfit.kernels import IID
@@ -68,7 +68,7 @@ def check_separability(
         # The data are standardised together with the simulations, which keeps them exchangeable.
         both = (both - np.nanmean(both, axis=0)) / np.maximum(np.nanstd(both, axis=0), 1e-9)
         details["scores"] = both[0]
-        statistics = np.sum(both**2, axis=1)
+        statistics = np.sum(np.tile(IMPORTANCE, len(tested)) * both**2, axis=1)
     else:
         statistics = both.sum(axis=1)
     return TestResult.from_simulations(
@@ -79,7 +79,7 @@ def check_separability(
         null=f"the field {details['term']} is separable",
         assumptions="the fitted family, fixed effects and kernels",
         notes=tuple(notes),
-        details=details,
+        details=details | {"simulated": statistics[1:]},
     )
 
 

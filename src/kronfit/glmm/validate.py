@@ -132,7 +132,8 @@ def _score_fold(
 ) -> dict[str, Array]:
     y, training, held = observed(parts), plan.training(k), np.flatnonzero(plan.code == k)
     context = f"In the fit without fold {plan.labels[k]}:"
-    forecasts = []
+    forecasts, trials = [], every[0].trials
+    estimate = np.ones(len(held)) if trials is None else trials[held]
     for part, rows, used in zip(parts, every, (training, training[y > 0]), strict=False):
         try:
             if not used.any():
@@ -147,7 +148,8 @@ def _score_fold(
             ) from error
         new = rows.take(held)
         eta = refit.latent.moments(new)
+        estimate = estimate * refit.family.expected(eta.mean, eta.latent, refit.family_values)
         forecasts.append(
             Forecast(refit.family, refit.family_values, eta.mean, eta.variance, new.trials)
         )
-    return score_rows(forecasts, y[held], level, rng)
+    return {"estimate": estimate} | score_rows(forecasts, y[held], level, rng)
