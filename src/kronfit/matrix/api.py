@@ -208,7 +208,7 @@ def _fit_general(
         [factor.root for factor in point.factors],
         exp(point.log_scale),
         np.array(state.trace),
-        shift=point.shift,
+        coefficients=state.model.coefficients + (0.0 if point.shift is None else point.shift),
         rho=tuple(getattr(factor, "rho", nan) for factor in point.factors),
         df=state.model.df,
         df_estimated=df is None,
@@ -226,14 +226,14 @@ def _assemble(
     roots: Sequence[Array],
     scale: float,
     trace: Array,
-    shift: Array | None = None,
+    coefficients: Array | None = None,
     notes: tuple[str, ...] = (),
     **extra: Any,
 ) -> Estimate:
     design, axes = data.design, data.samples.axes
     sizes = [unfold.norm(root) / len(root) ** 0.5 for root in roots]
     roots = tuple(root / size for root, size in zip(roots, sizes, strict=True))
-    coefficients = data.coefficients if shift is None else data.coefficients + shift
+    coefficients = data.coefficients if coefficients is None else coefficients
     if design.expand is not None:
         coefficients = matmul(design.expand, coefficients)
     elif not design.rank:

@@ -5,7 +5,7 @@ point has its own whitened coordinates, but those of near points nearly agree.
 """
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from kronfit.progress import progress
 
 ITERATIONS = 2000
 _MEMORY = 10
+_STALLED = 1e-6  # below this, a residual that will not fall is rounding
 _RUNAWAY = 40.0  # a change of a log standard deviation that no real maximum needs
 
 
@@ -42,7 +43,7 @@ class Ascent:
     def hessian(self, vector: Array) -> Array:
         size = self.probe / unfold.norm(vector)
         nearby = self.model.at(self.model.moved(self.point, size * vector))
-        return (self.value.score - nearby.score) / size
+        return self.model.allowed(self.point, (self.value.score - nearby.score) / size)
 
     def is_strict_maximum(self, rng: np.random.Generator) -> bool:
         """Conjugate gradients cannot solve for a random vector if any direction is flat."""
@@ -100,7 +101,7 @@ def ascend(model: Model, point: Point, tolerance: float, limit: int | None = Non
     state = Ascent(model, point, model.at(point))
     memory: deque[tuple[Array, Array, float]] = deque(maxlen=_MEMORY)
     first = [factor.root.diagonal() for factor in point.factors]
-    limit = limit or ITERATIONS
+    limit, recentred = limit or ITERATIONS, False
     with progress("Fitting the Kronecker MLE") as report:
         for iteration in range(limit + 1):
             state.trace.append((state.value.loglik, state.residual))
@@ -123,8 +124,16 @@ def ascend(model: Model, point: Point, tolerance: float, limit: int | None = Non
             if found is None and memory:
                 memory.clear()
                 found = _line_search(state, state.value.score)
+            if found is None and not recentred and state.point.shift is not None:
+                # An outlier can put the first mean so far off that subtracting it costs digits.
+                shift, recentred = state.point.shift, True
+                state.model = replace(model, coefficients=model.coefficients + shift)
+                state.point = replace(state.point, shift=np.zeros_like(shift))
+                state.value = state.model.at(state.point)
+                continue
             if found is None:
-                state.failure = f"The fit stalled with a residual of {state.residual:.1e}."
+                if state.residual > _STALLED:
+                    state.failure = f"The fit stalled with a residual of {state.residual:.1e}."
                 break
             step, state.point, value = found
             change, state.value = state.value.score - value.score, value

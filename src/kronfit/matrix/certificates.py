@@ -34,7 +34,8 @@ def is_bounded(descent: Descent, hidden: float) -> bool:
     dims = descent.frame.dims
     if len(dims) != 2 or not descent.exact:
         return False
-    return min(dims) ** 0.5 * descent.residual / 2 + hidden < gcd(*dims) / max(dims)
+    # Some unbounded data sit exactly on the bound, so keep well clear of it.
+    return min(dims) ** 0.5 * descent.residual / 2 + hidden < 0.8 * gcd(*dims) / max(dims)
 
 
 def spreads_everywhere(descent: Descent, hidden: float) -> bool:
@@ -69,9 +70,11 @@ def spreads_everywhere(descent: Descent, hidden: float) -> bool:
         root, order, rank, _ = routine("pstrf")(weight, lower=1, tol=1e-12 / m)
         if not rank:
             return False
+        source, target = target, source
+        # Fewer columns give less weight everywhere, so the proof stands, and they cost less.
+        rank = min(rank, 8 + int(10 * frame.dims[target] / frame.n))
         factor = np.empty((m, rank))
         factor[order - 1] = np.tril(root[:, :rank])
-        source, target = target, source
     return False
 
 

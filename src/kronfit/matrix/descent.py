@@ -63,6 +63,9 @@ class Descent:
         self.moving = [k for k in range(len(frame.dims)) if k != self.longest]
         self._sizes = [frame.dims[k] for k in self.moving]
         self._ends = [0, *accumulate(m * m for m in self._sizes)]
+        # For normal data the Hessian's eigenvalues centre on 1 - sum(m^2) / (n p), not on 1.
+        crowding = sum(m * m for m in frame.dims) / (frame.fibres[0] * frame.dims[0])
+        self._boost = 1 / (1 - min(crowding, 0.4))
         self._history: list[tuple[Array, Array]] = []
         self._grams: list[Array] = []
         self.errors: list[Array] = []
@@ -106,7 +109,9 @@ class Descent:
         if not squares or max(map(unfold.norm, squares)) > 0.2:
             self.flip_flop()
             return
-        now = step = self.pack([e - 0.5 * s for e, s in zip(self.errors, squares, strict=True)])
+        now = step = self._boost * self.pack(
+            [e - 0.5 * s for e, s in zip(self.errors, squares, strict=True)]
+        )
         if self._history:
             errors, steps = (np.array(part) for part in zip(*self._history, strict=True))
             changes = errors - np.vstack([errors[1:], now])
@@ -136,7 +141,7 @@ class Descent:
         if self.frame.entries < _SINGLE_FROM or not self.moving:
             return
         rough = Descent(self.frame.in_single_precision())
-        floor, before = 3e-7 * max(self._sizes), np.inf
+        floor, before = 2e-6 * max(self._sizes), np.inf
         for count in range(20):
             rough.evaluate()
             if rough.frame.rough or not np.isfinite(rough.residual):

@@ -168,7 +168,7 @@ class Estimate:
         return self._labelled(draws.reshape(z.shape), ("sample", np.arange(n)))
 
     def whiten(self, Y: Any, **how: Any) -> Any:
-        """The residuals times the inverse Cholesky factor of each axis: uncorrelated, variance 1."""
+        """The residuals times the inverse Cholesky factor of each axis, at variance 1."""
         samples, residuals, _ = self._residuals(Y, **how)
         if np.isnan(residuals).any():
             raise InputError("Y has missing entries. Fill them first, as with `impute`.")

@@ -125,12 +125,13 @@ class Frame:
     def whiten(self, k: int, covariance: Array) -> Array:
         """Divide out `covariance` along axis k, and return the matrix that does so."""
         root = unfold.cholesky(covariance)
+        singular = root is None
         shift = 4 * np.finfo(self.dtype).eps * (covariance.trace() or 1.0)
         while root is None:  # singular to rounding: the verdict will say so
             root = unfold.cholesky(unfold.plus_identity(covariance.copy(), shift))
             shift *= 10
         inverse = unfold.lower_inverse(root)
-        self.rough = unfold.norm(root) * unfold.norm(inverse) > _ROUGH * len(root)
+        self.rough = singular or unfold.norm(root) * unfold.norm(inverse) > _ROUGH * len(root)
         self.transform(k, inverse)
         return inverse
 

@@ -10,12 +10,13 @@ from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.matrix import missing, unfold
 from kronfit.matrix.ascent import Ascent, ascend
+from kronfit.matrix.balance import balance
 from kronfit.matrix.factors import FREE_VARIANCES, first_factor
 from kronfit.matrix.frame import HELD_ENTRIES
 from kronfit.matrix.judge import Finding, find_dependence, judge
 from kronfit.matrix.means import Design
 from kronfit.matrix.model import Model, Point
-from kronfit.matrix.residuals import Residuals, balance, least_squares, residuals_of
+from kronfit.matrix.residuals import Residuals, least_squares, residuals_of
 from kronfit.matrix.samples import Axes, Samples
 from kronfit.matrix.verdict import Verdict
 from kronfit.matrix.witness import completed
@@ -180,8 +181,9 @@ def _profile_df(
 
     def at(log_df: float) -> Ascent:
         good = [x for x, state in fits.items() if not state.failure]
-        near = fits[min(good, key=lambda x: abs(x - log_df))].point if good else point
-        fits[log_df] = ascend(replace(model, df=exp(log_df)), near, tolerance, limit)
+        near = fits[min(good, key=lambda x: abs(x - log_df))] if good else None
+        base, first = (model, point) if near is None else (near.model, near.point)
+        fits[log_df] = ascend(replace(base, df=exp(log_df)), first, tolerance, limit)
         return fits[log_df]
 
     def objective(log_df: float) -> float:
@@ -196,7 +198,7 @@ def _profile_df(
     if state.failure:
         return state, 0.0, 0.0
     if best > high - 0.1:
-        return ascend(replace(model, df=inf), state.point, tolerance, limit), 0.0, 0.0
+        return ascend(replace(state.model, df=inf), state.point, tolerance, limit), 0.0, 0.0
     step = 0.05
     below, above = at(best - step), at(best + step)
     bend = below.value.objective + above.value.objective - 2 * state.value.objective

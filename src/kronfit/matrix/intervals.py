@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class _Axis:
-    """`fibres` is the effective number behind each entry of the factor; NaN if there is no theory."""
+    """`fibres` is the effective number behind each entry of the factor, or NaN if unknown."""
 
     factor: Array
     fibres: Array

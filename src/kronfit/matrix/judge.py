@@ -116,6 +116,7 @@ class _Inquiry:
         self.residuals, self.rng = residuals, rng
         self.matrices = len(residuals.dims) == 2
         self.descent = Descent(Frame.of(residuals))
+        self.never_unique = zero_mean_verdict(residuals.dims, residuals.count) is Verdict.NONUNIQUE
         self.bounded = False
 
     @cached_property
@@ -189,13 +190,15 @@ class _Inquiry:
             return
         lower = scipy.linalg.rq(root, mode="economic")[0].T
         sizes = scipy.linalg.svdvals(lower)
-        if sizes[-1] > 1e-5 * sizes[0]:
+        if sizes[-1] > (1e-5 if pair else 1e-7) * sizes[0]:
             frame.transform(self.descent.moving[0], lower * np.sign(lower.diagonal())[:, None])
             self.descent.evaluate()
+            if not self.descent.exact:
+                self.descent.evaluate()
 
     def _is_unique(self, hidden: float) -> bool:
         descent = self.descent
-        if not descent.exact:
+        if self.never_unique or not descent.exact:
             return False
         if not descent.moving:
             return True
@@ -224,7 +227,13 @@ class _Inquiry:
         return witness if witness.error <= 10 * self.search.tolerance else None
 
     def _conclude(self, start: float, reason: str) -> Finding:
-        found = self._many_maximisers(start) or self._explain_drift()
+        noise = self.descent.frame.noise()
+        # Drift shrinks the block that stands in the way of a maximum, and rounding grows with it,
+        # so after a long drift a split at the level of the noise proves nothing.
+        settled = noise < 0.03 * start**0.5
+        found = (self._many_maximisers(10 * noise) if settled else None) or self._explain_drift()
+        if found is None and self.never_unique and noise < COARSEST:
+            found = self._many_maximisers(10 * start + 1e-10)
         if found is None and len(self.residuals.dims) > 2:
             witness = _witness_in_slices(self.residuals, self.rng)
             found = witness and Finding(Verdict.UNBOUNDED, witness)
@@ -237,21 +246,17 @@ class _Inquiry:
         close = self.dependence.close
         return Finding(Verdict.UNDECIDED, descent=self.descent, close=close, reason=reason)
 
-    def _many_maximisers(self, start: float) -> Finding | None:
-        descent = self.descent
-        noise = descent.frame.noise()
-        tolerance = max(3e-12, 10 * noise)
-        # Where no maximum is attained, rounding makes one at a noise of sqrt(start) or more.
-        settled = noise < 0.03 * start**0.5 and tolerance < COARSEST
-        if not (settled and descent.exact and descent.moving and descent.residual < 10 * tolerance):
+    def _many_maximisers(self, tolerance: float) -> Finding | None:
+        descent, tolerance = self.descent, max(tolerance, 3e-12)
+        converged = descent.exact and descent.residual < 10 * tolerance
+        if not (converged and descent.moving and tolerance < COARSEST):
             return None
         if (free := certificates.free_direction(descent, tolerance, self.rng)) is None:
             return None
         count = self.residuals.count
         dimension = certificates.dimension_of_maximisers(descent, count, free, tolerance, self.rng)
         witness = self._split_by(free) if self.matrices else None
-        by_shape = zero_mean_verdict(self.residuals.dims, count) is Verdict.NONUNIQUE
-        return Finding(Verdict.NONUNIQUE, witness, dimension, descent, by_shape)
+        return Finding(Verdict.NONUNIQUE, witness, dimension, descent, self.never_unique)
 
     def _split_by(self, free: Array) -> Witness:
         """The tight block that a free direction shows, cut where its eigenvalues are widest."""

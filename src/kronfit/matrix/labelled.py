@@ -65,7 +65,7 @@ def _coded(frame: Any, name: str) -> tuple[Array, Array]:
         where = f"line {index[row]}" if lines and index is not None else f"row {row} (from 0)"
         raise InputError(f"Column {name!r} is empty in {where}. Fill or drop that row.")
     if nw.is_ordered_categorical(column):
-        order = column.cat.get_categories().to_list()
+        order = getattr(column.dtype, "categories", None) or column.to_pandas().cat.categories
         codes = pd.Categorical(column.to_list(), order).remove_unused_categories()
         return codes.codes.astype(int), plain_labels(codes.categories)
     numbers, levels = pd.factorize(column.to_numpy(), sort=True, use_na_sentinel=False)

@@ -4,6 +4,7 @@ entries, the matrix t, and the penalty. Its score is that of the E step, by Fish
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from math import exp, inf, log, prod
 from typing import NamedTuple
 
@@ -37,7 +38,7 @@ class Point:
         """Where each factor, then the scale, then the mean, lies in a tangent vector."""
         sizes = [*(f.size for f in self.factors), 1, 0 if self.shift is None else self.shift.size]
         ends = np.cumsum([0, *sizes])
-        return [slice(a, b) for a, b in zip(ends, ends[1:], strict=False)]
+        return [slice(a, b) for a, b in pairwise(ends)]
 
     def reach(self, step: Array) -> float:
         parts = [step[block] for block in self.blocks]
@@ -93,13 +94,17 @@ class Model:
         parts = [f.score(c) for f, c in zip(point.factors, covariances, strict=True)]
         parts.append(np.array([scale]))
         if point.shift is not None:
-            pull = pull.reshape(-1, *self.samples.axes.shape)
-            for k in self.design.tied:
-                constant = point.whiteners[k].sum(axis=1)
-                constant /= unfold.norm(constant)
-                pull = along(np.outer(constant, constant), pull, k + 1)
             parts.append(pull.ravel() * (2 / point.shift.shape[1]) ** 0.5)
-        return np.concatenate(parts)
+        return self.allowed(point, np.concatenate(parts))
+
+    def allowed(self, point: Point, vector: Array) -> Array:
+        """Project, in place, on the moves that keep the mean constant along its tied axes."""
+        for k in self.design.tied:
+            constant = point.whiteners[k].sum(axis=1)
+            constant /= unfold.norm(constant)
+            mean = vector[point.blocks[-1]].reshape(self.samples.axes.shape)
+            mean[...] = along(np.outer(constant, constant), mean, k)
+        return vector
 
     def random_tangent(self, point: Point, rng: np.random.Generator) -> Array:
         shape = self.samples.axes.shape

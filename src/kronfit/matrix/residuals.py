@@ -14,6 +14,7 @@ from kronfit.errors import InputError
 from kronfit.limits import require_memory
 from kronfit.linalg.blas import matmul, routine
 from kronfit.matrix import unfold
+from kronfit.matrix.balance import balance
 from kronfit.matrix.means import Design, design_for
 from kronfit.matrix.samples import Combine, Parts, Samples, add, read_samples
 
@@ -239,23 +240,6 @@ def _rotated(samples: Samples, design: Design, coefficients: Array, lost: int) -
         return coefficients + first / (1 + root_n)
     u, s, vt = scipy.linalg.svd(design.rows(0, lost) / root_n)
     return coefficients + matmul(vt.T / (1 + s) @ u.T, first) / root_n
-
-
-def balance(variances: Array) -> list[Array]:
-    """Multipliers for each axis that even out the margins of `variances`. Zero margins get 1."""
-    weights = [np.ones(m) for m in variances.shape]
-    work = variances.copy()
-    for _ in range(20):
-        worst = 1.0
-        for k, m in enumerate(work.shape):
-            level = unfold.margin(work, k) * (m / work.size)
-            level[level == 0] = 1.0
-            weights[k] /= np.sqrt(level)
-            work /= level.reshape(-1, *[1] * (work.ndim - k - 1))
-            worst = max(worst, level.max(), 1 / level.min())
-        if worst < 1.5:
-            break
-    return weights
 
 
 def residuals_of(samples: Samples, design: Design, purpose: str) -> Residuals:

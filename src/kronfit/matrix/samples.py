@@ -1,4 +1,4 @@
-"""The user's samples, in memory, on disk or on a Dask cluster, and the one way to pass over them."""
+"""The user's samples, in memory, on disk or on Dask, and the one way to pass over them."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence

@@ -116,7 +116,11 @@ class Search:
 
     def _is_one_sided(self, corner: Corner) -> bool:
         block, right, below, opposite = corner.parts(self._samples)
-        blur = max(unfold.norm(block), self.noise * self._size)
+        # Where the block has more entries than its bases have freedom, what is left in it measures
+        # the rounding; otherwise only the bound does, which is generous.
+        (_, w, k), (_, m1, m2) = block.shape, self._samples.shape
+        measured = block.size > w * (m1 - w) + k * (m2 - k) + 2
+        blur = max(unfold.norm(block), self.noise * self._size / (1000 if measured else 2))
         # A change of basis larger than this damping allows could be an effect of rounding.
         damping = 5 * (blur * unfold.norm(opposite) / self._samples.shape[1]) ** 0.5
         x, y, left = _sylvester(opposite, below, right, damping, 1e-13)

@@ -76,7 +76,7 @@ def choose_weight(
         cells = rng.permutation(np.flatnonzero(~np.isnan(residuals[0])))
         if len(cells) < 2:
             raise InputError("There is too little to cross-validate. Give shrinkage as a number.")
-        folds = [part[:_CELLS_HELD_OUT] for part in np.array_split(cells, min(10, len(cells)))]
+        folds = [part[:_CELLS_HELD_OUT] for part in np.array_split(cells, min(FOLDS, len(cells)))]
     score = partial(_scores, residuals, data.samples.axes, structure, df)
     totals = np.sum(seeded_map(score, folds, title="Cross-validating"), axis=0)
     table = np.column_stack([WEIGHTS, totals])

@@ -173,7 +173,10 @@ def dependence(residuals: Residuals, k: int) -> tuple[Witness | None, Array]:
     _, values, vectors = scipy.linalg.svd(root, lapack_driver="gesvd")
     values = np.r_[values, np.zeros(m - len(values))] / (values[0] or 1.0)
     offsets = unfold.margin(residuals.offsets, k) * (m / residuals.size)
-    noise = 4 * residuals.rounding * np.sqrt(1 + vectors**2 @ offsets) + 1e-15 * m**0.5
+    stored = 2 * residuals.rounding if residuals.rounding > 1e-15 else 3e-16
+    noise = stored * np.sqrt(4 + vectors**2 @ offsets) + 2e-15 * m**0.5
     zero = values <= np.minimum(noise, 1e-4)
+    # A spectrum that slides into the noise without a gap may only be ill-conditioned.
+    zero &= np.cumsum(zero & (values <= 0.01 * np.r_[1.0, values[:-1]])) > 0
     close = np.flatnonzero((np.abs(vectors[~zero & (values < 1e-6)]) > 1e-3).any(axis=0))
     return (witness_for(residuals, {k: vectors[zero].T}) if zero.any() else None), close
