@@ -53,9 +53,7 @@ def one_test(method, case, shape, truth, _, rng):
 
 
 def main(scale=1.0, workers=None, method=None):
-    print(
-        "| method | case | cells | size | bound | wrong kernel | broad lasts | local lasts | failed |"
-    )
+    print("| method | case | cells | size | bound |", " | ".join([*TRUTHS][1:]), "| failed |")
     print("| --- " * 9 + "|")
     for seed, (own, case, shape, nulls, others) in enumerate(STUDIES):
         if method not in (None, own):

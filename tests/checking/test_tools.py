@@ -285,7 +285,7 @@ def test_reml_fits_with_the_same_fixed_effects_compare(data):
 
 
 def test_separability_is_rejected_for_two_unlike_fields():
-    data = survey(45, 45, [(0.5, 1.0, 0.05), (0.5, 0.1, 0.95)])
+    data = survey(30, 30, [(0.5, 1.0, 0.05), (0.5, 0.1, 0.95)])
     fit = kf.glmm(f"real ~ x + {FIELD}", data)
     result = kf.check_separability(fit, simulations=19)
     assert result.pvalue == 0.05 and result.details["scores"][0] < -3

@@ -3,7 +3,7 @@
 On the eigenvectors of its factors, a separable field has independent components whose log
 variances add: log lambda_i + log mu_j. Any other covariance with the same eigenvectors has an
 interaction, as when broad patterns last longer than local ones. The scores here are those for
-adding products of low-order polynomials in log lambda and log mu, once what the factors' own shapes
+adding products of low-order polynomials in log lambda and log mu, once what the fitted parameters
 could explain is removed. Their weights assume equally informative cells; that affects only the
 power, because the bootstrap gives their null law.
 """
@@ -19,8 +19,8 @@ from kronfit.glmm.folds import is_time
 from kronfit.linalg.blas import matmul
 
 DEGREES = ((1, 1), (1, 2), (2, 1), (2, 2))
-IMPORTANCE = np.array([1 / (i * j) ** 2 for i, j in DEGREES])  # most departures are smooth
-_OWN_DEGREE = 3
+IMPORTANCE = np.array([1 / (i * j) for i, j in DEGREES])  # most departures are smooth
+_OWN = ((0, 0), (1, 0), (0, 1))  # about what the variance and each kernel's parameter can do
 
 
 def interaction_scores(fit: Fit, term: int) -> Array:
@@ -50,10 +50,9 @@ def interaction_scores(fit: Fit, term: int) -> Array:
     share, excess = signal / total, squares * total - 1
     weights = (share**2).reshape(len(lam), len(mu))
     u, v = _centred(np.log(lam), weights.sum(axis=1)), _centred(np.log(mu), weights.sum(axis=0))
-    own = [(0, 0), *(pair for d in range(1, _OWN_DEGREE + 1) for pair in ((d, 0), (0, d)))]
 
     basis: list[Array] = []
-    for i, j in (*own, *DEGREES):
+    for i, j in (*_OWN, *DEGREES):
         basis.append(_unit(share * np.outer(u**i, v**j).ravel(), basis))
     return np.array([np.sum(b * excess) for b in basis[-len(DEGREES) :]]) / np.sqrt(2)
 

@@ -21,7 +21,7 @@ from kronfit.glmm.structure import NotEstimableError
 from kronfit.glmm.validate import require_fit
 from kronfit.kernels import IID
 from kronfit.parallel import seeded_map
-from kronfit.results import TestResult, check_simulations
+from kronfit.results import LEVEL, TestResult, check_simulations
 
 MAX_POINTS = 5000
 """On one axis, for the score: each simulation takes an eigendecomposition of that size."""
@@ -71,16 +71,21 @@ def check_separability(
         statistics = np.sum(np.tile(IMPORTANCE, len(tested)) * both**2, axis=1)
     else:
         statistics = both.sum(axis=1)
-    return TestResult.from_simulations(
+    result = TestResult.from_simulations(
         statistics[0],
         statistics[1:],
         method="Parametric bootstrap of "
         + ("interaction scores" if method == "score" else "the likelihood ratio against two terms"),
         null=f"the field {details['term']} is separable",
         assumptions="the fitted family, fixed effects and kernels",
-        notes=tuple(notes),
         details=details | {"simulated": statistics[1:]},
     )
+    if result.pvalue <= LEVEL:
+        notes.append(
+            "A wrong kernel or family can also cause this. Compare add_separable_term(fit) with "
+            "fits that use other kernels, such as matern(), or a family with a dispersion."
+        )
+    return replace(result, notes=tuple(notes))
 
 
 def add_separable_term(fit: Result, term: str | int | None = None) -> Result:
