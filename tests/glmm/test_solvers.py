@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from kronfit.glmm.families import FAMILIES
 from kronfit.glmm.laplace import Laplace
+from kronfit.glmm.solvers import sparse
 from kronfit.glmm.sums import sum_variances
 from kronfit.kernels import KERNELS, factor
 
@@ -40,6 +41,10 @@ CASES = [(terms, "poisson", solver) for terms in TERMS for solver in ("markov", 
 CASES += [(terms, "gaussian", "spectral") for terms in TERMS if not terms.startswith("z:")][:-1]
 CASES += [("ar1(time)", "student", "spectral"), ("iid(site) + ar1(time)", "poisson", "spectral")]
 CASES += [(TERMS[-3], name, solver) for name in FAMILIES for solver in ("markov", "dense")]
+CASES += [
+    (terms, "poisson", "sparse") for terms in ("leroux(site)", "z:rw1(time):leroux(site) + iid(g)")
+]
+CASES += [("leroux(site):ar1(time)", "student", "sparse")]
 CASES += [(TERMS[-1], "student", "markov")]
 CASES += [(terms, "nbinom2", "markov") for terms in KNOTTED]
 
@@ -69,7 +74,10 @@ def test_the_table_has_every_kernel():
 
 
 @pytest.mark.parametrize(("terms", "family", "solver"), CASES)
-def test_value_gradient_and_posterior(terms, family, solver):
+def test_value_gradient_and_posterior(terms, family, solver, monkeypatch):
+    if solver == "sparse":  # several strips, and no dense matrix, as on a large map
+        monkeypatch.setattr(sparse, "SMALLEST_BLOCK", 1)
+        monkeypatch.setattr(factor, "LARGE", 1)
     data, model = build(terms, family, solver)
     x, objective = somewhere(model), Laplace(model, reml=False)
     point, oracle = objective.evaluate(x, None, 1e-14), Oracle(model, x)

@@ -105,7 +105,7 @@ def _hurdle(
         design, plain = built[0][0], without_offsets(formula)
         same = design.frame.iloc[design.kept]
         built.insert(0, built[0] if plain == formula else build_design(plain, same, **reading))
-    if not np.array_equal(*(np.asarray(rows.y) for _, rows in built)):
+    if not np.array_equal(np.asarray(built[0][1].y), np.asarray(built[1][1].y)):
         raise InputError("The two formulas of a hurdle model must have the same response and rows.")
     _check_trials(built[0][0], positive)
     fits = []

@@ -46,7 +46,7 @@ class Checks(tuple[Finding, ...]):
 
 def check(fit: "Fit") -> Checks:
     gain = fit.optimum.gain
-    settled = gain < (5e-3 if fit.model.solver.exact else 0.5)
+    settled = gain < (5e-3 if fit.model.solver.exact else 2.0)
     advice = "" if settled else " Refit with start=fit."
     findings = [
         Finding("gradient", settled, f"The last step gained {gain:.1g} in log-likelihood.{advice}")

@@ -151,7 +151,7 @@ class _Search:
         self.stuck, self.mismatch = False, math.inf
         for _ in range(steps):
             rhs = weights * self.f + self.slopes.score
-            f = posterior.solve(rhs[None], "mode")[0]
+            f = posterior.solve(rhs[None], "step")[0]
             a, change = rhs - weights * f, f - self.f
             size = inner(change * scale, change)
             if not np.abs(change).max() < 0.1 * model.unit and steps > 1:

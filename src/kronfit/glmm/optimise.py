@@ -87,6 +87,7 @@ class Search:
         self.trace: list[Step] = []
 
     def run(self, eta: Array | None, errors: bool) -> Optimum:
+        self.hurry(True)
         try:
             self.point = self.objective.evaluate(self.start, eta, 30.0 if eta is None else 0.1)
         except NoMode:
@@ -107,7 +108,7 @@ class Search:
             if saddle is not None and not self.leave_saddle(saddle):
                 self.fail("the likelihood has no peak where the search stopped")
             elif saddle is None and (
-                gain < 1e-6 or (close and gain < (2e-3 if self.exact else 0.3))
+                gain < 1e-6 or (close and gain < (2e-3 if self.exact else 2.0))
             ):
                 return self.finish(step, covariance, undetermined)
         self.fail("the estimates kept moving")
@@ -115,6 +116,11 @@ class Search:
     @property
     def exact(self) -> bool:
         return self.model.solver.exact
+
+    def hurry(self, rough: bool) -> None:
+        """Far from the peak, and for differences, a few Monte Carlo probes are enough."""
+        self.rough = rough and not self.exact
+        self.model.solver.hurry(self.rough)
 
     def climb(self, hessian: Array | None) -> Array:
         """Step until little is left to gain, and return the step that was not taken."""
@@ -143,14 +149,15 @@ class Search:
             returning = (capped & (step * (self.centre - point.x) > 0)).any()
             longest = np.abs(step[self.p :]).max(initial=0.0)
             idle += gain < 1e-6
-            enough = (5e-4, 3e-3) if self.exact else (0.05, 0.03)
+            enough = (5e-4, 3e-3) if self.exact else (0.5, 0.03)
             small = gain < enough[0] and longest < enough[1]
             if not first and (small or (gain < 1e-6 and not returning) or idle > 12):
-                if point.mismatch <= SETTLED * (1 if self.exact else 1e3):
+                if point.mismatch <= SETTLED * (1 if self.exact else 1e4) and not self.rough:
                     return step * small
                 step *= small
-            first = False
-            length = self.advance(step, gain)
+            first, was_rough = False, self.rough
+            self.hurry(self.rough and gain > 3)
+            length = self.advance(step, gain, was_rough != self.rough)
             if not length:
                 if pairs or hessian is not None:
                     pairs, hessian = [], None
@@ -163,16 +170,18 @@ class Search:
             grown = np.where(capped & (step * last > 0), 2 * reach, np.where(capped, reach, REACH))
             reach = grown if length == 1 else np.maximum(np.minimum(reach, REACH) * length, 0.1)
             last = step
+            if was_rough != self.rough:
+                continue  # the gradients differ by their noise too
             if length * longest < 0.8:
                 pairs = [*pairs[-2 * len(step) :], (taken, point.gradient - self.point.gradient)]
             else:
                 pairs, hessian = [], None
         self.fail(f"it was still climbing after {MAX_STEPS} steps")
 
-    def advance(self, step: Array, gain: float) -> float:
+    def advance(self, step: Array, gain: float, trusted: bool = False) -> float:
         """Move along `step`, as far as improves the objective. Returns the fraction taken."""
         point, length = self.point, 1.0
-        tolerance = max(0.03 * gain, SETTLED * (1 if self.exact else 1e3))
+        tolerance = max(0.03 * gain, SETTLED * (1 if self.exact else 1e4))
         while length > 1e-3:
             try:
                 trial = self.objective.evaluate(point.x + length * step, point, tolerance)
@@ -183,7 +192,7 @@ class Search:
             slack = point.mismatch + trial.mismatch + 1e-8 + 1e-11 * abs(point.value)
             if not self.exact and abs(rise) < 4 * point.error + 1:  # the gradients are less noisy
                 rise = (slope + length * (step @ trial.gradient)) / 2
-            if rise > -slack or not step.any():
+            if rise > -slack or trusted or not step.any():
                 self.point = trial
                 return length
             length *= float(np.clip(slope / (2 * (slope - rise)), 0.1, 0.5))
@@ -201,14 +210,17 @@ class Search:
         steps = np.where(point.x + steps > self.high, -steps, steps)
         known = p if self.model.family.quadratic else 0
         hessian = point.information.copy()
+        self.hurry(True)
+        base = self.objective.gradient_beside(point.x, point) if self.rough else point.gradient
         for j in range(known, len(steps)):
             x = point.x.copy()
             x[j] += steps[j]
             try:
-                hessian[j] = (point.gradient - self.objective.gradient_beside(x, point)) / steps[j]
+                hessian[j] = (base - self.objective.gradient_beside(x, point)) / steps[j]
             except NoMode:
                 self.fail("the likelihood is not smooth where the search stopped")
             self.report.advance(note=f"standard errors: {j + 1} of {len(steps)}")
+        self.hurry(False)
         hessian[:known, known:] = hessian[known:, :known].T
         return (hessian + hessian.T) / 2
 

@@ -13,7 +13,7 @@ from kronfit.errors import InputError
 from kronfit.glmm.design import build_design
 from kronfit.glmm.families import get_family
 from kronfit.glmm.fit import Fit, Result
-from kronfit.glmm.hurdle import HurdleFit, rows_of
+from kronfit.glmm.hurdle import HurdleFit, Parts, rows_of
 from kronfit.glmm.laplace import Laplace, NoMode
 from kronfit.glmm.model import Model, Options
 from kronfit.glmm.optimise import Optimum, Step
@@ -62,8 +62,10 @@ def from_state(state: Mapping[str, Any], objects: Any = None) -> Fit | HurdleFit
     """`objects` supplies the user's own kernels, whose code is never stored."""
     try:
         if "parts" in state:
-            parts = state["parts"]
-            return HurdleFit(*(_restore(parts[name], objects) for name in ("presence", "positive")))
+            first, second = (_restore(state["parts"][name], objects) for name in Parts._fields)
+            if len(first.design.kept) != len(second.design.kept):
+                raise InputError("The saved fit is damaged: its two parts have different rows.")
+            return HurdleFit(first, second)
         return _restore(state, objects)
     except InputError:
         raise

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from scipy.sparse.linalg import splu
 
 from kronfit.arrays import Array
 from kronfit.kernels.base import Chain, Kernel, Values
@@ -15,6 +16,7 @@ from kronfit.linalg.recursion import recur
 from kronfit.linalg.symmetric import root
 
 LONG = 128  # from this size a Markov factor is applied by recursion, and its matrix is not formed
+LARGE = 1000  # and from this size, a factor with a sparse precision by solves with that
 
 
 class Bracket(NamedTuple):
@@ -70,8 +72,24 @@ class Factor:
     def chain_derivative(self, name: str) -> Chain:
         return self.kernel.chain_derivative(self.points, self.values, name)
 
+    def precision(self, name: str | None = None) -> Any:
+        return self.kernel.precision(self.values, name)
+
+    @cached_property
+    def _sparse(self) -> Any:
+        precision = self.precision()
+        return None if precision is None else splu(precision.tocsc(), "MMD_AT_PLUS_A", 0.0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_sparse"}
+
     def apply(self, x: Array, axis: int, name: str | None = None) -> Array:
         """The matrix, or its derivative in the parameter `name`, applied along `axis`."""
+        if self.size >= LARGE and self._sparse is not None:
+            moved = np.moveaxis(x, axis, 0)
+            y = self._sparse.solve(moved.reshape(self.size, -1))
+            y = -self._sparse.solve(self.precision(name) @ y) if name else y
+            return np.ascontiguousarray(np.moveaxis(y.reshape(moved.shape), 0, axis))
         if self.size < LONG or self.chain is None:
             return along(self.derivative(name) if name else self.matrix, x, axis)
         # K = D^-1 diag(innovation) D^-T, where D is bidiagonal.
@@ -113,7 +131,8 @@ class Factor:
 
     def extend(self, points: Array, x: Array, axis: int) -> Array:
         """`cross(points)` applied along `axis`."""
-        if 4 * len(points) > self.size and (known := self.locate(points)).min() >= 0:
+        quick = 4 * len(points) > self.size or (self.size >= LARGE and self._sparse is not None)
+        if quick and (known := self.locate(points)).min() >= 0:
             return self.apply(x, axis).take(known, axis)
         return along(self.cross(points), x, axis)
 

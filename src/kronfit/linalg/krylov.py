@@ -8,9 +8,11 @@ from scipy.linalg import eigh_tridiagonal
 
 from kronfit.arrays import Array
 from kronfit.errors import ConvergenceError
+from kronfit.linalg.blas import inner, routine
 
 Operator = Callable[[Array], Array]
 MAX_STEPS = 3000
+LONG = 5000  # from this length, one BLAS call a vector beats one NumPy call for the block
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,18 @@ class Run:
 
 
 def _dots(a: Array, b: Array) -> Array:
-    return np.einsum("ij,ij->i", a, b, dtype=float)
+    if a.shape[1] < LONG:
+        return np.einsum("ij,ij->i", a, b).astype(float)
+    return np.array([inner(*rows) for rows in zip(a, b, strict=True)])
+
+
+def _add(total: Array, scales: Array, x: Array) -> None:
+    """total += scales x, row by row."""
+    if x.shape[1] < LONG:
+        total += scales.astype(x.dtype)[:, None] * x
+    else:
+        for row, scale, own in zip(total, scales, x, strict=True):
+            routine("axpy", x.dtype)(own, row, a=scale)
 
 
 def conjugate_gradients(
@@ -46,7 +59,7 @@ def conjugate_gradients(
     visit: Callable[[int, Array], None] | None = None,
 ) -> Run:
     """Solve A x = b for each row b, until its residual has fallen by the factor `tolerance`."""
-    x, residual, direction = np.zeros_like(rhs), rhs.copy(), rhs.copy()
+    x, residual, direction = np.zeros_like(rhs, order="C"), rhs.copy(), rhs.copy()
     norms = [_dots(rhs, rhs)]
     goal = tolerance**2 * norms[0]
     lengths: list[Array] = []
@@ -60,9 +73,8 @@ def conjugate_gradients(
         if not (curvature > 0).all():
             raise np.linalg.LinAlgError("the matrix is not positive definite")
         lengths.append(active * norms[-1] / curvature)
-        alpha = lengths[-1].astype(rhs.dtype)[:, None]
-        residual -= np.multiply(image, alpha, out=image)
-        x += np.multiply(direction, alpha, out=image)
+        _add(residual, -lengths[-1], image)
+        _add(x, lengths[-1], direction)
         norms.append(_dots(residual, residual))
         direction *= (active * norms[-1] / np.where(active, norms[-2], 1)).astype(x.dtype)[:, None]
         direction += residual
@@ -77,10 +89,6 @@ def inverse_root(apply: Operator, rhs: Array, tolerance: float) -> Array:
         steps = np.arange(len(values))
         scale = (-1.0) ** steps * np.sqrt(run.residuals[0, row] / run.residuals[steps, row])
         weights[steps, row] = scale * (vectors @ (vectors[0] / np.sqrt(values)))
-    result = np.zeros_like(rhs)
-
-    def gather(step: int, residual: Array) -> None:
-        result[...] += weights[step].astype(rhs.dtype)[:, None] * residual
-
-    conjugate_gradients(apply, rhs, tolerance, gather)
+    result = np.zeros_like(rhs, order="C")
+    conjugate_gradients(apply, rhs, tolerance, lambda step, r: _add(result, weights[step], r))
     return result

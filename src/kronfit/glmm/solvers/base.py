@@ -42,7 +42,11 @@ class Posterior(ABC):
 
     @abstractmethod
     def solve(self, block: Array, like: str | None = None) -> Array:
-        """V b for each vector b. Calls with the same `like` have similar answers."""
+        """V b for each vector b.
+
+        Calls with the same `like` have similar answers, so an iterative solver starts from the last.
+        It takes "step" as one step of an outer iteration, and "slopes" as wanting five digits.
+        """
 
     @abstractmethod
     def sweep(self, parameters: int) -> Sweep: ...
@@ -81,6 +85,9 @@ class Solver(ABC):
 
     @abstractmethod
     def condition(self, theta: Array, weights: Array) -> Posterior: ...
+
+    def hurry(self, rough: bool) -> None:  # noqa: B027
+        """Whether later posteriors may have a larger Monte Carlo error, to save time."""
 
 
 def noise_of(weights: Array, variance: float) -> Array:

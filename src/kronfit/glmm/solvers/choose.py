@@ -15,16 +15,18 @@ from kronfit.glmm.solvers.base import Cost, Solver
 from kronfit.glmm.solvers.dense import Dense, distinct_cells
 from kronfit.glmm.solvers.iterative import Iterative
 from kronfit.glmm.solvers.markov import Markov
+from kronfit.glmm.solvers.sparse import Sparse, strips_of
 from kronfit.glmm.solvers.spectral import Spectral, product_scales
 from kronfit.glmm.solvers.unresolved import Unresolved
 from kronfit.limits import memory_budget, require_memory
 
-SOLVERS = ("auto", "spectral", "markov", "dense", "iterative")
-AFFORDABLE = 5.0  # predicted seconds for one evaluation; a fit takes 15 to 25
+SOLVERS = ("auto", "spectral", "markov", "sparse", "dense", "iterative")
+AFFORDABLE = 10.0  # predicted seconds for one evaluation; a fit takes 15 to 25
 MAX_KNOTS = 1000
 
 _NEEDS = {
     "spectral": "a Gaussian response with the same number of rows in every cell of the grid",
+    "sparse": "a largest term of leroux() alone or with one Markov factor",
     "dense": "a model without knots",
 }
 
@@ -70,6 +72,9 @@ class Job:
             yield _with_small(
                 "spectral", cost, partial(Spectral, largest, scales), [largest], others
             )
+        if (strips := strips_of(largest)) is not None:
+            cost = Sparse.cost(largest, strips, self.columns + sum(grid.size for grid in others))
+            yield _with_small("sparse", cost, partial(Sparse, largest, strips), [largest], others)
         for axis in largest.dimensions:
             if axis.factor.chain is None:
                 continue
@@ -152,12 +157,12 @@ def knot_counts(job: Job, wanted: str) -> list[int | None]:
         return counts
     cost = _best(job.options()).cost
     sparse = any(grid.size > 5 * grid.rows for grid in job.grids)
-    if cost.memory <= memory_budget() and cost.seconds <= AFFORDABLE * (1 if sparse else 20):
+    if cost.memory <= memory_budget() and cost.seconds <= AFFORDABLE * (0.5 if sparse else 10):
         return counts
     for k, (grid, axis) in enumerate(zip(job.grids, axes, strict=True)):
         if scattered[k] and axis:
             copies = grid.section // axis.factor.size
-            affordable = (0.3 * AFFORDABLE * 6e10 / (8 * grid.times)) ** (1 / 3) / copies
+            affordable = (0.15 * AFFORDABLE * 6e10 / (8 * grid.times)) ** (1 / 3) / copies
             counts[k] = int(np.clip(affordable / sum(scattered) ** 0.5, 100, MAX_KNOTS))
     return counts
 

@@ -41,11 +41,16 @@ class Iterative(Solver):
         self.dtype = np.float32 if self.size >= SINGLE_FROM else np.float64
         self.solutions: dict[str, list[Array]] = {}
         self._scales: dict[tuple[int, int], Array] = {}
+        self.hurry(False)
+
+    def hurry(self, rough: bool) -> None:
+        full = probe_count(self.size)
+        self.probes = int(np.clip(2e5 / self.size, 2, full)) if rough else full
 
     @staticmethod
     def cost(grids: Sequence[Grid], columns: int) -> Cost:
         cells = sum(grid.size for grid in grids)
-        steps = 15 * len(grids) * (probe_count(cells) + 2 * columns) / 2
+        steps = 5 * len(grids) * (probe_count(cells) / 4 + columns)
         parts = [Spectral.cost(grid, steps) for grid in grids]
         memory = sum(part.memory for part in parts) + 8 * cells * (20 + 3 * columns) + 4e8
         return Cost(sum(part.seconds for part in parts) + seconds(calls=2e4), memory)
@@ -73,6 +78,7 @@ class IterativePosterior(Posterior):
     def __init__(self, solver: Iterative, modes: Sequence[Modes], weights: Array) -> None:
         self._solver, self._modes, self.weights = solver, modes, weights
         self.fields = [m.field for m in modes]
+        self._count = solver.probes
         self._ends = np.cumsum([grid.size for grid in solver.grids])[:-1]
         self._projections = [grid.projection for grid in solver.grids]
         self._fitted = [m.weights() for m in modes]
@@ -112,22 +118,25 @@ class IterativePosterior(Posterior):
         for part in blocks(len(block), solver.size):
             key = f"{like} {len(block)} {part.start}"
             rhs = self._whiten([p.scatter(block[part]) for p in self._projections])
-            goal = (1e-6 if like == "slopes" else 1e-8) * np.linalg.norm(rhs, axis=1)
+            rough = like is None or (like == "slopes" and len(block) > 1)
+            goal = (1e-5 if rough else 1e-6 if like == "slopes" else 1e-9) * _norms(rhs)
             z, residual = np.zeros_like(rhs), rhs
             if like and key in solver.solutions:
                 pairs = zip(self._modes, solver.solutions.pop(key), strict=True)
                 z = _join([m.uncolour(x) for m, x in pairs])
                 residual = rhs - self._apply(z)
-                worse = np.linalg.norm(residual, axis=1) > np.linalg.norm(rhs, axis=1)
+                worse = _norms(residual) > _norms(rhs)
                 z[worse], residual[worse] = 0.0, rhs[worse]
+            if like == "step":
+                goal = np.maximum(goal, 1e-3 * _norms(residual))
+            floor = 1e-5 if solver.dtype == np.float32 else 1e-12
             for _ in range(10):  # refinement, since the steps may be in single precision
-                size = np.maximum(np.linalg.norm(residual, axis=1), 1e-300)
-                if (size <= goal).all() or not goal.any():
-                    break
-                floor = 1e-5 if solver.dtype == np.float32 else 1e-12
-                unit = (residual / size[:, None]).astype(solver.dtype)
-                run = conjugate_gradients(self._apply, unit, np.maximum(0.7 * goal / size, floor))
+                size = np.maximum(_norms(residual), 1e-300)
+                unit, wanted = (residual / size[:, None]).astype(solver.dtype), goal / size
+                run = conjugate_gradients(self._apply, unit, np.maximum(wanted, floor))
                 z += run.solution * size[:, None]
+                if ((wanted >= floor) | (goal == 0)).all():
+                    break
                 residual = rhs - self._apply(z)
             cells = self._colour(z)
             if like:
@@ -150,11 +159,11 @@ class IterativePosterior(Posterior):
     @cached_property
     def _probed(self) -> tuple[Array, Array, dict[int, float]]:
         """log det M from each probe, and the corrections to diag(V) and to the gradient."""
-        count = probe_count(self._solver.size)
+        count = self._count
         logdets, variances = [], np.zeros(len(self.weights))
         gradient = {slot: 0.0 for field in self.fields for slot in field.grid.slots}
         for z in self._probes(count, 0):
-            run = conjugate_gradients(self._apply, z, 1e-3)
+            run = conjugate_gradients(self._apply, z, 2e-3)
             # z' (M - I) z has a known mean where M - I is diagonal on the cells; see `logdet`.
             logdets.append([run.quadrature(np.log), run.quadrature(lambda x: x - 1)])
             excess, coloured = run.solution - z, self._colour(z)
@@ -216,6 +225,10 @@ class IterativePosterior(Posterior):
     def _draws(self) -> list[tuple[Array, Array]]:
         count = max(DRAWS, 2 * probe_count(self._solver.size))
         return [(z, inverse_root(self._apply, z, 1e-2)) for z in self._probes(count, 1)]
+
+
+def _norms(block: Array) -> Array:
+    return np.sqrt(np.einsum("ij,ij->i", block, block))
 
 
 def _join(parts: Sequence[Array]) -> Array:

@@ -13,6 +13,7 @@ import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.glmm.grid import Field
+from kronfit.glmm.solvers.precision import Bridge, add_time_gradient, tridiagonal
 from kronfit.glmm.targets import Target, blocks
 from kronfit.linalg.blas import along, inner, matmul, routine
 from kronfit.linalg.recursion import recur
@@ -45,16 +46,15 @@ class Modes:
         self._vectors = {np.dtype(float): [vectors for _, vectors in spectra]}
         self._scale = outer(scales).ravel()
         self.values = field.variance * outer(self._spectra).ravel()
-        phi, q = field.chain
-        diagonal = 1 / q + np.r_[phi[1:] ** 2 / q[1:], 0.0] + np.outer(self.values, by_time)
-        below = np.tile(-phi / q, len(self.values))
+        now, across = tridiagonal(field.chain)
+        diagonal, below = now + np.outer(self.values, by_time), np.tile(across, len(self.values))
         # The series, laid end to end, are one tridiagonal matrix. A spare entry keeps it nonempty.
         pivots, links, info = routine("pttrf")(np.r_[diagonal.ravel(), 1.0], np.roll(below, -1))
         if info:
             raise np.linalg.LinAlgError("the posterior precision is not positive definite")
         self._pivots = np.ascontiguousarray(pivots[:-1].reshape(diagonal.shape).T)
         self._links = np.ascontiguousarray(-np.roll(links, 1).reshape(diagonal.shape).T)
-        self.logdet = float(np.log(self._pivots * q[:, None]).sum())
+        self.logdet = float(np.log(self._pivots * field.chain.innovation[:, None]).sum())
         self._cast: dict[Any, tuple[Array, Array]] = {}
 
     def _steps(self, dtype: Any) -> tuple[Array, Array]:
@@ -125,7 +125,7 @@ class Modes:
         return x.reshape(len(x), -1) / self._scale**2
 
     def add_gradient(self, gradient: Array) -> None:
-        field, (phi, q) = self.field, self.field.chain
+        field = self.field
         by_value = np.einsum("t,tj->j", self.by_time, self._bands[0])
         gradient[field.grid.slot] += inner(by_value, self.values) / field.variance
         for j, vectors in enumerate(self._vectors[np.dtype(float)]):
@@ -139,31 +139,19 @@ class Modes:
                 by_matrix = matmul(basis * share, basis.T)
                 for name, slot in slots.items():
                     gradient[slot] += inner(by_matrix, field.factors[j + 1].derivative(name))
-        now, across = (band.sum(axis=1) for band in self._bands)
-        before = np.r_[0.0, now[:-1]]
-        shocks = now - 2 * phi * across + phi**2 * before
-        by_innovation = (len(self.values) - shocks / q) / q
-        field.add_chain_gradient(gradient, 2 * (phi * before - across) / q, by_innovation)
+        add_time_gradient(field, gradient, *(band.sum(axis=1) for band in self._bands))
 
     def read(self, target: Target) -> tuple[Array, Array]:
         """The prior and posterior variance of the part of each new row that the grid determines."""
-        field, time = self.field, self.field.factors[0]
-        left, with_left, with_right, _ = time.bracket(target.points[0])
-        phi, q = (np.r_[part, 1.0][left + 1] for part in field.chain)
-        on_right = np.where(left + 1 < time.size, (with_right - phi * with_left) / q, 0.0)
-        back = with_left / time.variance(time.points)[left]
-        on_left, right = back - phi * on_right, np.minimum(left + 1, time.size - 1)
-        diagonal, across = self._bands
-        series = on_left[:, None] ** 2 * diagonal[left] + on_right[:, None] ** 2 * diagonal[right]
-        series += (2 * on_left * on_right)[:, None] * across[right]
+        field, bridge = self.field, Bridge.to(self.field, target.points[0])
+        series = bridge.variances(*self._bands)
         loadings = []
         for j, vectors in enumerate(self._vectors[np.dtype(float)]):
             values = self._spectra[j]
             inverse = np.divide(1, values, np.zeros(len(values)), where=values > 1e-14 * values[-1])
             cross = field.factors[j + 1].cross(target.points[j + 1])
             loadings.append(matmul(cross * self.scales[j], vectors) ** 2 * inverse)
-        in_time = back * with_left + on_right**2 * q
-        prior = target.product([in_time, *(part.sum(axis=1) for part in loadings)])
+        prior = target.product([bridge.explained, *(part.sum(axis=1) for part in loadings)])
         shape = tuple(map(len, target.points))
         if np.prod(shape, dtype=float) <= 20 * len(target):
             x = series.reshape(-1, *field.grid.shape[1:])

@@ -44,6 +44,9 @@ class Unresolved(Solver):
         self.main, self.grids = main, main.grids
         self.name, self.exact, self.order = main.name, main.exact, main.order
 
+    def hurry(self, rough: bool) -> None:
+        self.main.hurry(rough)
+
     def condition(self, theta: Array, weights: Array) -> Posterior:
         knotted = [grid for grid in self.grids if grid.interpolated]
         slopes = {k: v for grid in knotted for k, v in lost_variance(grid.at(theta)).items()}
