@@ -2,8 +2,8 @@
 
     python benchmarks/test_sizes.py [--datasets 1000] [--workers 2] [--only TEXT]
 
-Every data set goes through the public function, with simulations of its own. It exits with 1 if a
-size is outside its bounds. About ten minutes on one core.
+An exact test's null law has no parameters, so one simulation of it serves all its data sets. Each
+bootstrap has simulations of its own. It exits with 1 if a size is outside its bounds.
 """
 
 import argparse
@@ -15,15 +15,21 @@ from dataclasses import dataclass
 from functools import partial, reduce
 
 import numpy as np
+from scipy.special import chdtrc
 
 import kronfit as kf
 from kronfit.matrix.hypothesis import projection
 from kronfit.matrix.hypothesis.data import read_data
+from kronfit.matrix.hypothesis.factor import Ratio
+from kronfit.matrix.hypothesis.montecarlo import compress
+from kronfit.matrix.hypothesis.separability import exact_test
+from kronfit.matrix.hypothesis.square import square_test
+from kronfit.matrix.residuals import contrasts
 from kronfit.parallel import seeded_map
 from kronfit.results import monte_carlo_pvalue
 
 LEVEL = 0.05
-SIMULATIONS = 99
+SHARED_SIMULATIONS = 9999
 
 
 def ar1(rho, size):
@@ -56,18 +62,41 @@ class Case:
     against: str
 
 
-def pvalue(function, Y, rng, **options):
-    return function(Y, simulations=SIMULATIONS, rng=rng, **options).pvalue
+class Exact:
+    """The p-values of many data sets, from one simulated law or from chi-square."""
+
+    def __init__(self, test, df=None):
+        self.test, self.df, self.law = test, df, None
+
+    def __call__(self, batch, seed, workers):
+        if batch.shape[1] > 1:
+            batch = contrasts(batch.swapaxes(0, 1)).swapaxes(0, 1)
+        if self.test.dof > batch[0, 0].size:
+            batch = np.stack([compress(samples) for samples in batch])
+        values = self.test.of_groups(batch, 1e-4).max(axis=1)
+        if self.df:
+            return chdtrc(self.df, values)
+        if self.law is None:
+            self.law = self.test.null_law(SHARED_SIMULATIONS, seed, workers)
+        return [self.test.pvalue(value, self.law)[0] for value in values]
 
 
-def unguarded_projection(components, Y, rng):
-    """The bootstrap at sample sizes that the public function refuses."""
-    data = read_data(Y, "free")
-    law = projection.bootstrap(data.residuals, data.basis, components, SIMULATIONS, rng, 1)
-    return monte_carlo_pvalue(projection.observe(data.residuals, components), law)[0]
+def one_by_one(pvalue, batch, seed, workers):
+    return seeded_map(pvalue, batch, rng=seed, workers=workers)
 
 
-def factor(null, kind, n, shape, note="", rho=0.5, **options):
+def factor_bootstrap(null, Y, rng):
+    return kf.test_factor(Y, Y.ndim - 1, null, simulations=39, rng=rng).pvalue
+
+
+def projection_bootstrap(components, Y, rng):
+    """As `kf.test_separability`, but also at the sample sizes that it refuses."""
+    data, counts = read_data(Y, "free"), projection.checked_components(components, Y.shape[1:])
+    law = projection.bootstrap(data.residuals, data.basis, counts, 99, rng, 1)
+    return monte_carlo_pvalue(projection.observe(data.residuals, counts), law)[0]
+
+
+def factor(null, kind, n, shape, note="", rho=0.5, alternative="unstructured"):
     size, others = shape[-1], product(0.8, shape[:-1])
     factors = {
         "identity": np.eye(size),
@@ -76,20 +105,27 @@ def factor(null, kind, n, shape, note="", rho=0.5, **options):
         "ar1": ar1(0.6, size),
     }
     truth, against = (even(rho, size), "cs") if null == "ar1" else (ar1(rho, size), "AR(1)")
-    test = partial(pvalue, kf.test_factor, axis=len(shape), null=null, **options)
+    ratio = Ratio.largest(shape, n, n - 1, len(shape) - 1, null, alternative, tuple(range(size)))
+    test = Exact(ratio.test(), ratio.df if kind == "shown" else None)
+    if not ratio.pivotal:
+        test = partial(one_by_one, partial(factor_bootstrap, null))
     covariances = np.kron(others, factors[null]), np.kron(others, truth)
     return Case(f"factor: {null}{note}", kind, n, shape, test, *covariances, f"{against} {rho}")
 
 
-def square(diagonal, size):
-    shape, note = (size, size), ", no diagonal" * (diagonal == "undefined")
-    test = partial(pvalue, kf.test_square, diagonal=diagonal)
+def square(undefined, size):
+    shape, test = (size, size), Exact(square_test(size, undefined))
     covariances = np.kron(unequal(size), unequal(size)), product(0.6, shape)
-    return Case(f"square{note}", "exact", 1, shape, test, *covariances, "AR(1) 0.6, both axes")
+    name = "square" + ", no diagonal" * undefined
+    return Case(name, "exact", 1, shape, test, *covariances, "AR(1) 0.6 on both")
 
 
-def separability(name, kind, n, shape, rho=0.7, test=None, against="noise", **options):
-    test = test or partial(pvalue, kf.test_separability, **options)
+def separability(name, kind, n, shape, rho=0.7, against="noise", df=None):
+    method = name.split(",")[0]
+    if method in ("lrt", "core"):
+        test = Exact(exact_test(method, shape, n, n - 1), df)
+    else:
+        test = partial(one_by_one, partial(projection_bootstrap, 1 if "one" in method else None))
     if against == "noise":
         truth = product(0.9, shape) + np.eye(math.prod(shape))
     else:
@@ -99,69 +135,66 @@ def separability(name, kind, n, shape, rho=0.7, test=None, against="noise", **op
 
 
 def cases():
-    small, default = (6, 5), partial(unguarded_projection, (2, 2))
-    single = partial(unguarded_projection, (1, 1))
+    small = (6, 5)
     return [
         factor("identity", "exact", 5, small),
         factor("diagonal", "exact", 5, small),
+        factor("diagonal", "exact", 50, small, rho=0.15),
         factor("cs", "exact", 10, small),
-        factor("identity", "exact", 5, small, " against AR(1)", alternative="ar1"),
+        factor("identity", "exact", 5, small, " within ar1", alternative="ar1"),
         factor("diagonal", "exact", 3, (4, 3, 3)),
         factor("identity", "exact", 3, (4, 11), ", column subsets", 0.7),
         factor("diagonal", "exact", 3, (4, 11), ", column subsets", 0.7),
         factor("diagonal", "bonferroni", 3, (20, 5), ", row subsets", 0.7),
-        factor("identity", "shown", 5, small, ", chi-square", method="chi2"),
-        factor("ar1", "bootstrap", 3, (4, 4)),
-        factor("ar1", "bootstrap", 20, small),
-        factor("cs", "bootstrap", 3, (4, 11), ", column subsets", 0.7),
-        square("auto", 10),
-        square("undefined", 10),
-        separability("likelihood ratio", "exact", 16, (4, 3)),
-        separability("likelihood ratio, chi-square", "shown", 16, (4, 3), method="lrt-chi2"),
+        factor("identity", "shown", 5, small, ", chi-square"),
+        square(False, 10),
+        square(True, 10),
+        separability("lrt", "exact", 16, (4, 3)),
+        separability("lrt, chi-square", "shown", 16, (4, 3), df=63),
         separability("core", "exact", 10, small),
         separability("core", "exact", 24, small),
         separability("core", "exact", 5, (4, 3, 3)),
         separability("core, subsets", "bonferroni", 3, (4, 11)),
-        separability("core", "exact", 50, small, against="opposite", method="core"),
-        separability("projection, refused", "shown", 5, small, 0.0, default),
-        separability("projection, refused", "shown", 10, small, 0.7, default),
-        separability("projection, refused", "shown", 15, small, 0.7, default),
-        separability("projection", "bootstrap", 25, small, 0.0),
+        separability("core", "exact", 50, small, against="opposite"),
+        separability("projection, refused", "shown", 5, small, 0),
+        separability("projection, refused", "shown", 10, small),
+        separability("projection, refused", "shown", 15, small),
         separability("projection", "bootstrap", 25, small),
+        separability("projection", "bootstrap", 25, small, 0),
         separability("projection", "bootstrap", 25, (16, 12), 0.95),
         separability("projection", "bootstrap", 25, (10, 2)),
         separability("projection", "bootstrap", 25, (4, 3, 3)),
         separability("projection", "bootstrap", 50, small, against="opposite"),
-        separability("one projection, refused", "shown", 25, small, 0.95, single),
+        separability("one projection, refused", "shown", 25, small, 0.95),
         separability("one projection", "bootstrap", 200, (2, 2)),
-        separability("one projection", "bootstrap", 200, (4, 3), 0.95, components=1),
+        separability("one projection", "bootstrap", 200, (4, 3), 0.95),
+        factor("ar1", "bootstrap", 3, (4, 4)),
+        factor("ar1", "bootstrap", 20, small),
+        factor("cs", "bootstrap", 3, (4, 11), ", column subsets", 0.7),
     ]
 
 
-def rejects(case, root, heavy, _, rng):
-    Y = rng.standard_normal((case.n, len(root))) @ root.T
-    if heavy:
-        Y /= np.sqrt(rng.chisquare(6, (case.n, 1)) / 6)
-    return case.test(Y.reshape(case.n, *case.shape), rng) <= LEVEL
-
-
 def rate(case, covariance, heavy, count, workers):
-    seed = zlib.crc32(repr((case.name, case.n, case.shape, heavy)).encode())
-    study = partial(rejects, case, np.linalg.cholesky(covariance), heavy)
-    return float(np.mean(seeded_map(study, range(count), rng=seed, workers=workers)))
+    rng = np.random.default_rng(zlib.crc32(repr((case.name, case.n, case.shape, heavy)).encode()))
+    batch = rng.standard_normal((count, case.n, len(covariance))) @ np.linalg.cholesky(covariance).T
+    if heavy:
+        batch /= np.sqrt(rng.chisquare(6, (count, case.n, 1)) / 6)
+    pvalues = case.test(batch.reshape(count, case.n, *case.shape), rng, workers)
+    return float(np.mean(np.array(pvalues) <= LEVEL))
 
 
 def main(datasets=1000, workers=1, only=""):
     """Print the table, and return whether every size is within its bounds."""
     slack = 0.02 * math.sqrt(1000 / datasets)
-    few, passed = datasets // 4, True
+    passed = True
     print("| Test | n | Shape | Size, normal | Size, t(6) | Power | Against | Bounds |")
     print("| --- | --- | --- | --- | --- | --- | --- | --- |")
     for case in (case for case in cases() if only in case.name):
-        bootstrap = case.kind == "bootstrap" or "refused" in case.name
+        bootstrap = case.kind == "bootstrap"
         normal = rate(case, case.null, False, datasets, workers)
-        heavy = rate(case, case.null, True, datasets if bootstrap else few, workers)
-        power = rate(case, case.truth, False, few, workers)
+        heavy = rate(case, case.null, True, datasets, workers)
+        count = datasets if isinstance(case.test, Exact) else datasets // 4
+        power = rate(case, case.truth, False, count, workers)
         low, high = (LEVEL - slack if case.kind == "exact" else 0), LEVEL + slack
         bounds = ""
         if case.kind != "shown":

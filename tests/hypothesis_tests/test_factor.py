@@ -6,10 +6,10 @@ import pytest
 import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
+from hypothesis_tests.oracle import ar1, coloured, normal, ratio
 from scipy import stats
 
 import kronfit as kf
-from hypothesis_tests.oracle import ar1, coloured, normal, ratio
 from kronfit.matrix.hypothesis.subsets import bounded, largest_blocks
 from kronfit.matrix.means import ConstantAlong, Regression
 

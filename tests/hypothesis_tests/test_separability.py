@@ -2,11 +2,11 @@ import json
 
 import numpy as np
 import pytest
+from hypothesis_tests.oracle import ar1, coloured, core, covariance, normal
 from numpy.testing import assert_allclose
 from scipy import optimize, stats
 
 import kronfit as kf
-from hypothesis_tests.oracle import ar1, coloured, core, covariance, normal
 from kronfit.matrix.hypothesis import projection
 from kronfit.matrix.means import Groups
 
@@ -97,6 +97,12 @@ def test_projection_is_chi_square_for_large_normal_tensors():
     batch = coloured(normal(600 * 400, 3, 4, 3), *roots).reshape(600, 400, 3, 4, 3)
     values = projection.statistic(batch, (2, 2, 1))
     assert stats.kstest(values, stats.chi2(4).cdf).pvalue > 0.01
+
+
+def test_default_copes_with_wildly_different_units():
+    result = run(noisy(300) * np.geomspace(1e-12, 1e12, 4), simulations=99)
+    assert result.pvalue == 0.01
+    assert "standardised" in result.notes[0]
 
 
 def test_group_means_are_taken_out_of_every_resample():

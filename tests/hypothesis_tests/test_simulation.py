@@ -2,10 +2,10 @@ import joblib
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster
+from hypothesis_tests.oracle import ar1, normal
 from numpy.testing import assert_allclose
 
 import kronfit as kf
-from hypothesis_tests.oracle import ar1, normal
 from kronfit.matrix.hypothesis import montecarlo
 from kronfit.matrix.hypothesis.factor import Ratio
 from kronfit.matrix.hypothesis.separability import exact_test

@@ -1,10 +1,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis_tests.oracle import ar1, covariance, normal
 from scipy import stats
 
 import kronfit as kf
-from hypothesis_tests.oracle import ar1, covariance, normal
 
 
 def hollow(Y, fill=np.nan):

@@ -99,7 +99,11 @@ class Data:
         """
         data = self
         while True:
-            for windows in blocks(data).every():
+            try:
+                cover = blocks(data).every()
+            except NoTestError as error:
+                raise NoTestError(" ".join([*data.notes, str(error)])) from None
+            for windows in cover:
                 part = data.take(windows)
                 if (found := part._degeneracy(tested, structured)) is not None:
                     break
@@ -123,6 +127,8 @@ class Data:
         """An axis, combinations of its levels that vanish, and a sentence about them."""
         fitted, found = self.fitted, Finding(Verdict.UNIQUE)
         if not structured:
+            if _regular_pair(fitted):
+                return None
             found = judge(fitted, 1e-8, None, np.random.default_rng(0))
             if found.verdict not in (Verdict.UNBOUNDED, Verdict.UNDECIDED):
                 return None
@@ -144,6 +150,19 @@ class Data:
                 "is unbounded. Test the rows or the columns outside that block."
             )
         return *dependent, words
+
+
+def _regular_pair(fitted: Residuals) -> bool:
+    """Two square matrices with an invertible combination have a bounded likelihood.
+
+    That is quick to see, where the full verdict would spend long on their many maximisers.
+    """
+    if fitted.count != 2 or len(fitted.dims) != 2 or fitted.dims[0] != fitted.dims[1]:
+        return False
+    first, second = fitted.gathered()
+    sizes = scipy.linalg.svdvals(first + math.e * second)
+    noise = fitted.rounding * math.sqrt(1 + fitted.offsets.max())
+    return bool(sizes[-1] > 100 * noise * sizes[0])
 
 
 def read_data(Y: Any, mean: Any, sample: Any = None, axes: Any = None, value: Any = None) -> Data:

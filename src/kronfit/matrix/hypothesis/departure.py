@@ -72,7 +72,7 @@ def _spectrum(samples: Array, axis: int, terms: int) -> Array:
     else:
         operator = LinearOperator((cells, cells), matvec=apply, dtype=float)
         start = np.random.default_rng(0).standard_normal(cells)
-        values = eigsh(operator, terms, which="LA", v0=start, tol=1e-7, return_eigenvectors=False)
+        values = eigsh(operator, terms, which="LA", v0=start, tol=1e-4, return_eigenvectors=False)
     return np.maximum(np.sort(values)[::-1][:terms], 0)
 
 

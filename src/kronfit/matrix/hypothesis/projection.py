@@ -98,8 +98,8 @@ def observe(residuals: Array, components: Shape) -> float:
     if math.isnan(value):
         raise NoTestError(
             f"The leading {by(components)} components hold all the variance along an axis, so the "
-            "projection test has nothing to compare them with. Use fewer components, or put the "
-            "rows and columns on comparable scales."
+            "projection test has nothing to compare them with. Use fewer components, or "
+            "method='core'."
         )
     return value
 

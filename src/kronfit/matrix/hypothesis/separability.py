@@ -133,9 +133,14 @@ def projection_test(
     counts = projection.checked_components(components, data.shape)
     words: dict[str, Any] = {"null": NULL, "details": {"components": counts}}
     title = f"{TITLES['projection']} ({by(counts)} components)"
+    residuals = data.residuals
+    observed = float(projection.statistic(residuals[None], counts)[0])
+    if math.isnan(observed):
+        residuals = data.standardise(residuals)
+        observed = projection.observe(residuals, counts)
+        words["notes"] = ("A few levels held all the variance, so the levels were standardised.",)
     if method == "projection-chi2":
-        observed, df = projection.observe(data.residuals, counts), math.prod(counts)
-        return _chi_square(observed, df, title, **words)
+        return _chi_square(observed, math.prod(counts), title, **words)
     if data.dof < (least := bootstrap_from(counts)):
         raise NoTestError(
             f"With {by(counts)} components the bootstrap can be trusted from {least} residual "
@@ -143,8 +148,8 @@ def projection_test(
             "get a test that is valid at this n."
         )
     return TestResult.from_simulations(
-        projection.observe(data.residuals, counts),
-        projection.bootstrap(data.residuals, data.basis, counts, simulations, rng, workers),
+        observed,
+        projection.bootstrap(residuals, data.basis, counts, simulations, rng, workers),
         method=f"{title}, empirical bootstrap",
         assumptions="independent, identically distributed errors with finite fourth moments. It "
         "is conservative, and sees only departures along the leading components",

@@ -120,14 +120,14 @@ def largest_blocks(shape: Shape, dof: int, axis: int | None = None) -> Blocks:
                 return Blocks(shape, block, axis)
     if dof < 2:
         raise NoTestError(
-            f"The test needs 2 residual degrees of freedom, and the mean leaves {dof}. With one "
-            "matrix, an unstructured factor on one axis can absorb any dependence along the "
-            "other, in every subset. All that can be tested is that rows and columns are both "
-            "independent: for one square matrix of mean zero, use kf.test_square."
+            f"The test needs 2 residual degrees of freedom, and the mean leaves {max(dof, 0)}. "
+            "With one matrix, an unstructured factor on one axis can absorb any dependence along "
+            "the other, in every subset. What can still be tested is that rows and columns are "
+            "both independent: for one square matrix of mean zero, use kf.test_square."
         )
     raise NoTestError(
         f"With {dof} residual degrees of freedom, no subset of {by(shape)} gives a statistic that "
-        "is finite and depends on the data. The test needs more samples."
+        "is finite and depends on the data. The test needs more samples or more levels."
     )
 
 
