@@ -50,7 +50,7 @@ def _one_type(levels: pd.Index) -> pd.Index:
 def adjacency(edges: pd.DataFrame) -> tuple[pd.Index, Any]:
     """The sorted labels of all areas, and the symmetric 0/1 matrix of their links."""
     both = code_labels(pd.concat([edges["a"], edges["b"]]))
-    a, b = np.split(both.codes, 2)
+    a, b = np.split(both.codes.astype(np.int32), 2)  # SciPy 1.14's graph searches need 32 bits
     a, b = a[a != b], b[a != b]
     shape = (len(both.levels),) * 2
     links = sparse.csr_array((np.ones(2 * len(a)), (np.r_[a, b], np.r_[b, a])), shape=shape)

@@ -69,7 +69,7 @@ class Table:
         if name not in self._labels:
             try:
                 self._labels[name] = code_labels(self.column(name))
-            except (TypeError, NotImplementedError) as error:
+            except (TypeError, ValueError, NotImplementedError) as error:
                 raise InputError(
                     f"Column {name!r} must hold one number, date or label in each row: {error}."
                 ) from error
