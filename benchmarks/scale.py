@@ -74,7 +74,7 @@ def tows(count=20_000, years=20, waves=20_000):
 
 
 def worst_error(result, family, others=None):
-    """The largest distance of an estimate from the truth, or from another fit, in standard errors."""
+    """The largest distance of an estimate from the truth, or from `others`, in standard errors."""
     truth = others or TRUTH | {"dispersion": DISPERSION.get(family)}
     return max(abs(value - truth[name]) / se for name, (value, se) in result["estimates"].items())
 

@@ -17,13 +17,16 @@ if TYPE_CHECKING:
     from kronfit.errors import ConvergenceError as ConvergenceError
     from kronfit.errors import InputError as InputError
     from kronfit.errors import KronfitError as KronfitError
+    from kronfit.errors import MissingExtraError as MissingExtraError
     from kronfit.errors import TooLargeError as TooLargeError
     from kronfit.glmm.api import glmm as glmm
     from kronfit.glmm.api import simulate as simulate
     from kronfit.glmm.compare import compare as compare
     from kronfit.glmm.fit import Fit as Fit
     from kronfit.glmm.hurdle import HurdleFit as HurdleFit
+    from kronfit.glmm.separability import add_separable_term as add_separable_term
     from kronfit.glmm.separability import check_separability as check_separability
+    from kronfit.glmm.structure import NotEstimableError as NotEstimableError
     from kronfit.glmm.validate import cross_validate as cross_validate
     from kronfit.io.archive import load as load
     from kronfit.io.arrays import read_array as read_array
@@ -37,10 +40,12 @@ if TYPE_CHECKING:
     from kronfit.matrix.diagnosis import Diagnosis as Diagnosis
     from kronfit.matrix.estimate import Estimate as Estimate
     from kronfit.matrix.hypothesis.factor import test_factor as test_factor
+    from kronfit.matrix.hypothesis.power import Power as Power
     from kronfit.matrix.hypothesis.power import power as power
     from kronfit.matrix.hypothesis.power import samples_for_power as samples_for_power
     from kronfit.matrix.hypothesis.separability import test_separability as test_separability
     from kronfit.matrix.hypothesis.square import test_square as test_square
+    from kronfit.matrix.hypothesis.subsets import NoTestError as NoTestError
     from kronfit.matrix.likelihood import log_likelihood as log_likelihood
     from kronfit.matrix.likelihood import profile_log_likelihood as profile_log_likelihood
     from kronfit.matrix.means import ConstantAlong as ConstantAlong
@@ -56,12 +61,19 @@ if TYPE_CHECKING:
 
 # Module -> the public names that it defines.
 _EXPORTS = {
-    "errors": ["ConvergenceError", "InputError", "KronfitError", "TooLargeError"],
+    "errors": [
+        "ConvergenceError",
+        "InputError",
+        "KronfitError",
+        "TooLargeError",
+        "MissingExtraError",
+    ],
     "glmm.api": ["glmm", "simulate"],
     "glmm.compare": ["compare"],
     "glmm.fit": ["Fit"],
     "glmm.hurdle": ["HurdleFit"],
-    "glmm.separability": ["check_separability"],
+    "glmm.separability": ["add_separable_term", "check_separability"],
+    "glmm.structure": ["NotEstimableError"],
     "glmm.validate": ["cross_validate"],
     "io.archive": ["load"],
     "io.arrays": ["read_array"],
@@ -74,9 +86,10 @@ _EXPORTS = {
     "matrix.diagnosis": ["Diagnosis"],
     "matrix.estimate": ["Estimate"],
     "matrix.hypothesis.factor": ["test_factor"],
-    "matrix.hypothesis.power": ["power", "samples_for_power"],
+    "matrix.hypothesis.power": ["Power", "power", "samples_for_power"],
     "matrix.hypothesis.separability": ["test_separability"],
     "matrix.hypothesis.square": ["test_square"],
+    "matrix.hypothesis.subsets": ["NoTestError"],
     "matrix.likelihood": ["log_likelihood", "profile_log_likelihood"],
     "matrix.means": ["ConstantAlong", "Groups", "Regression"],
     "matrix.plan": ["plan"],

@@ -8,6 +8,7 @@ import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.errors import ConvergenceError
+from kronfit.glmm.families import get_family
 from kronfit.glmm.laplace import SETTLED, Laplace, NoMode
 from kronfit.glmm.model import Model
 from kronfit.glmm.structure import NotEstimableError
@@ -314,9 +315,17 @@ class Search:
         theta = model.natural(self.start if x is None else x.x)
         values = {model.name(slot): float(theta[slot]) for slot in model.free}
         last = "; ".join(f"{name} = {value:.4g}" for name, value in values.items())
+        family = model.family
+        why = (
+            "The data probably cannot support this model: try fewer random terms, "
+            "a parameter held fixed, or priors."
+        )
+        if family.link != (usual := get_family(family.name).link):
+            why = (
+                f"Under the {family.link} link the mean has probably reached the edge of its "
+                f"range: try the {usual} link."
+            )
         raise ConvergenceError(
-            f"The fit did not converge: {cause}. The data probably cannot support this model: try "
-            "fewer random terms, the family's default link, a parameter held fixed, or priors. "
-            f"Last values: {last or 'none'}.",
+            f"The fit did not converge: {cause}. {why} Last values: {last or 'none'}.",
             {"params": values, "trace": self.trace},
         ) from None

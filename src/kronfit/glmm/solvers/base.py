@@ -44,7 +44,7 @@ class Posterior(ABC):
     def solve(self, block: Array, like: str | None = None) -> Array:
         """V b for each vector b.
 
-        Calls with the same `like` have similar answers, so an iterative solver starts from the last.
+        Calls with the same `like` have similar answers: an iterative solver starts from the last.
         It takes "step" as one step of an outer iteration, and "slopes" as wanting five digits.
         """
 

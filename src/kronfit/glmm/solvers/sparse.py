@@ -10,14 +10,16 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from scipy.sparse.csgraph import reverse_cuthill_mckee
+from scipy import sparse
+from scipy.sparse import csgraph
 
 from kronfit.arrays import Array
 from kronfit.glmm.grid import Field, Grid
 from kronfit.glmm.solvers.base import Cost, Posterior, Solver, Sweep, seconds
 from kronfit.glmm.solvers.precision import Bridge, add_time_gradient, tridiagonal
 from kronfit.glmm.targets import Target
-from kronfit.linalg.blas import along, matmul
+from kronfit.kernels.factor import LARGE
+from kronfit.linalg.blas import matmul
 from kronfit.linalg.symmetric import invert
 
 SMALLEST_BLOCK = 64
@@ -29,10 +31,39 @@ def strips_of(grid: Grid) -> list[Array] | None:
     if len(grid.shape) != 2 or (precision := factor.precision()) is None:
         return None
     links = (abs(precision) + sum(abs(factor.precision(name)) for name in factor.values)).tocsr()
-    order = reverse_cuthill_mckee(links, symmetric_mode=True)[::-1]
-    links = links[order][:, order]
+    least = -(-SMALLEST_BLOCK // grid.times)
+    choices = [_strips(links, order, least) for order in _orders(links)]
+    return min(choices, key=lambda strips: sum(len(strip) ** 3 for strip in strips))
+
+
+def _orders(links: Any) -> Iterator[Array]:
+    """Sweeps across the map: from a corner, and from two of its sides, which is often narrower."""
+    order = csgraph.reverse_cuthill_mckee(links, symmetric_mode=True)[::-1]
+    yield order
+    if len(order) < LARGE:
+        return
+
+    def steps(sources: Any) -> Array:
+        return csgraph.dijkstra(links, indices=sources, unweighted=True, min_only=True)
+
+    def farthest(distances: Array) -> int:
+        return int(np.where(np.isfinite(distances), distances, -1).argmax())
+
+    component = csgraph.connected_components(links)[1]
+    first = farthest(steps(np.argmax(component == np.bincount(component).argmax())))
+    opposite = farthest(steps(first))
+    corner = farthest(steps(first) + steps(opposite))
+    before = csgraph.dijkstra(links, indices=corner, unweighted=True, return_predecessors=True)[1]
+    for end in (first, opposite):
+        side = [end]
+        while side[-1] != corner:
+            side.append(before[side[-1]])
+        yield order[np.argsort(steps(side)[order], kind="stable")]
+
+
+def _strips(links: Any, order: Array, least: int) -> list[Array]:
+    links, ends = links[order][:, order], [0]
     reach = np.maximum.accumulate(np.maximum.reduceat(links.indices, links.indptr[:-1])) + 1
-    least, ends = -(-SMALLEST_BLOCK // grid.times), [0]
     while ends[-1] < len(order):
         ends.append(min(max(ends[-1] + least, reach[ends[-1] - 1] if ends[-1] else 0), len(order)))
     return [order[start:end] for start, end in pairwise(ends)]
@@ -71,33 +102,33 @@ class _Elimination:
     def __init__(self, space: Any, strips: Sequence[Array], time: Array, weights: Array) -> None:
         self._strips, self._time, self.logdet = strips, time, 0.0
         self.within, self.between = _cut(space, strips)
+        self._links = [sparse.kron(link, sparse.coo_array(time), "csr") for link in self.between]
         self._inverses: list[Array] = []
         for k, strip in enumerate(strips):
-            block = np.kron(self.within[k], time)
-            block.reshape(-1)[:: len(block) + 1] += weights[strip].ravel()
+            size, (i, j) = len(strip) * len(time), np.nonzero(self.within[k])
+            block = np.zeros((size, size))
             if k:
-                link = self.between[k - 1]
-                block -= self._pass(link, self._pass(link, self._inverses[-1]).T)
+                link = self._links[k - 1]
+                block = -link @ (link @ self._inverses[-1]).T
+            block.reshape(len(strip), len(time), len(strip), -1)[i, :, j] += (
+                self.within[k][i, j, None, None] * time
+            )
+            block.reshape(-1)[:: size + 1] += weights[strip].ravel()
             inverse, logdet = invert(block.T)
             self._inverses.append(inverse.T)
             self.logdet += logdet
-
-    def _pass(self, link: Array, rows: Array) -> Array:
-        """(link (x) time) times each row."""
-        x = along(self._time, rows.reshape(len(rows), -1, len(self._time)), 2)
-        return np.matmul(link, x).reshape(len(rows), -1)
 
     def solve(self, b: Array) -> Array:
         parts: list[Array] = []
         for k, strip in enumerate(self._strips):
             rhs = b[:, strip].reshape(len(b), -1)
             if k:
-                rhs = rhs - self._pass(self.between[k - 1], parts[-1])
+                rhs = rhs - parts[-1] @ self._links[k - 1].T
             parts.append(matmul(rhs, self._inverses[k]))
         x = np.empty_like(b)
         for k in reversed(range(len(parts))):
             if k < len(self.between):
-                parts[k] -= matmul(self._pass(self.between[k].T, parts[k + 1]), self._inverses[k])
+                parts[k] -= matmul(parts[k + 1] @ self._links[k], self._inverses[k])
             x[:, self._strips[k]] = parts[k].reshape(len(b), -1, b.shape[2])
         return x
 
@@ -106,7 +137,7 @@ class _Elimination:
         within = self._inverses[-1]
         yield len(self.between), within, None
         for k in reversed(range(len(self.between))):
-            gain = self._pass(self.between[k], self._inverses[k])
+            gain = (self._links[k] @ self._inverses[k]).T
             across = matmul(gain, within)
             within = matmul(across, gain.T)
             within += self._inverses[k]
