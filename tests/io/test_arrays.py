@@ -65,6 +65,7 @@ def test_netcdf_says_what_to_install(tmp_path, monkeypatch):
         (",0.5\n2,1\n", None),
         ("A title\n\nNA;0,5\n2;1\n", None),
         (",a,b\na,,0.5\nb,2,1\n", ["a", "b"]),
+        (",b,a\na,0.5,\nb,1,2\n", ["a", "b"]),
         ("a,b\nNA,0.5\n2,1\n", ["a", "b"]),
         ("Trade\nfrom;01;02\n01;NA;0,5\n02;2;1\n", ["01", "02"]),
         (",7,8\n7,,0.5\n8,2,1\n", [7, 8]),

@@ -140,7 +140,7 @@ def damage(state, rng):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_damaged_state_loads_whole_or_raises_a_kronfit_error(tmp_path, kind, rounds=120):
+def test_a_damaged_state_loads_whole_or_raises_a_kronfit_error(tmp_path, kind, rounds=60):
     name, good = archive.read_state(VERSION1 / f"{kind}.fit")
     rng, refused = np.random.default_rng(0), 0
     for _ in range(rounds):

@@ -140,7 +140,10 @@ def _matrix(
             f"{file} is neither a table of bare numbers nor one with labels above it and beside "
             "it. Look for a stray word or an empty cell in its first row and its first column."
         )
-    return pd.DataFrame(_numbers(replace(source, columns=source.columns[1:])), index, columns)
+    matrix = pd.DataFrame(_numbers(replace(source, columns=source.columns[1:])), index, columns)
+    # The diagonal pairs each label with itself, in whatever order the columns were written.
+    same = matrix.index.is_unique and len(index) == len(columns) and set(index) == set(columns)
+    return matrix.reindex(columns=matrix.index) if same else matrix
 
 
 def _has_numeric_labels(top: list[str], side: Any) -> bool:

@@ -172,7 +172,8 @@ def _zone_name(zone: tzinfo) -> str | float:
 
 
 def _zoned(utc: Array, zone: str | float) -> Any:
-    clock = ZoneInfo(zone) if isinstance(zone, str) else timezone(timedelta(seconds=zone))
+    # ZoneInfo takes only IANA names. pandas would also open a file named after "dateutil/".
+    clock = ZoneInfo(zone).key if isinstance(zone, str) else timezone(timedelta(seconds=zone))
     return pd.DatetimeIndex(utc).tz_localize("UTC").tz_convert(clock).array
 
 
