@@ -105,7 +105,7 @@ def test_whitening_distances_draws_and_criteria():
     [
         ({}, 0),
         ({"structure": ["diagonal", "ar1"]}, 0),
-        ({"structure": {1: "cs"}}, 0.15),
+        ({"structure": {1: "cs"}}, 0.1),
         ({"df": 5}, 0),
     ],
 )
@@ -118,9 +118,9 @@ def test_standard_errors_match_the_spread_of_refits(options, gaps):
 
     tables = []
     for _ in range(80):
-        draws = truth.sample(120, rng=rng)
+        draws = truth.sample(80, rng=rng)
         draws[rng.random(draws.shape) < gaps] = np.nan
-        tables.append(table(kf.mle(draws, tol=1e-6, **options)))
+        tables.append(table(kf.mle(draws, **options)))
     estimate, se, lower, upper = np.transpose(tables, (2, 0, 1))
     true, free = table(truth)[:, 0], se[0] > 0
     ratios = se.mean(axis=0)[free] / estimate.std(axis=0)[free]

@@ -51,7 +51,10 @@ def test_unstructured_fit(size, method):
     Y = correlated(0, *size) + 5
     fit = kf.mle(Y, method=method)
     assert_allclose(
-        dense(fit), sweeps(Y - Y.mean(axis=0), 300), rtol=1e-5, atol=1e-5 * fit.variance
+        dense(fit),
+        sweeps(Y - Y.mean(axis=0), 600 // len(Y) + 30),
+        rtol=1e-5,
+        atol=1e-5 * fit.variance,
     )
     assert_allclose(fit.mean, Y.mean(axis=0))
     assert_allclose(fit.covariance.dense(), dense(fit))

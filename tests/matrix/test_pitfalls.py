@@ -85,9 +85,30 @@ def test_a_long_axis_does_not_underflow_the_determinant():
     assert fit.loglik == pytest.approx(kf.log_likelihood(Y, fit.factors, fit.variance), rel=1e-11)
 
 
-@pytest.mark.parametrize("size", [(100_000, 8, 12), (1500, 40, 50)])
-def test_large_samples_need_little_more_memory(size):
-    Y = np.random.default_rng(0).standard_normal(size)
+@pytest.mark.parametrize("size", [1e12, 1e20, 9.97e36])
+@pytest.mark.parametrize("where", [(3,), (3, 1), (3, 1, 2), (slice(3), 0, 0)])
+def test_a_fill_value_is_not_taken_for_a_degenerate_pattern(size, where):
+    Y = correlated(8, 12, 4, 4)
+    Y[where] = size
+    for structure in (None, {2: "identity"}):
+        found = kf.diagnose(Y, structure=structure)
+        assert found.verdict in ("unique", "local") or "fill value" in str(found)
+        assert found.verdict in ("unique", "local", "undecided")
+
+
+def test_far_too_long_an_axis_is_answered_with_a_small_witness():
+    Y = np.random.default_rng(0).standard_normal((4, 3000, 3))
+    for options in ({}, {"structure": {2: "ar1"}}):
+        error = refusal(Y, **options)
+        assert "for any data" in str(error) and error.witness.rows.shape == (3000, 1)
+        assert error.witness.verify(Y) < 1e-14
+
+
+@pytest.mark.parametrize(
+    ("size", "kind"), [((100_000, 8, 12), "f8"), ((1500, 40, 50), "f8"), ((2500, 40, 50), "f4")]
+)
+def test_large_samples_need_little_more_memory(size, kind):
+    Y = np.random.default_rng(0).standard_normal(size, kind)
     kf.mle(Y[:5, :3, :3])
     tracemalloc.start()
     verdict = kf.mle(Y).verdict
@@ -121,7 +142,7 @@ GOOD = correlated(7, 9, 3, 2)
         ("data.npy", {}, "real numbers"),
         (GOOD * 1e200, {}, "change the units"),
         (GOOD * 1e-200, {}, "change the units"),
-        (np.broadcast_to(1.0, (2, 500_000, 2)), {}, "GB of memory"),
+        (np.broadcast_to(1.0, (2, 99_000, 2)), {}, "GB of memory"),
         (GOOD, {"mean": "row"}, "mean must be"),
         (GOOD, {"mean": GOOD[0]}, "subtract it"),
         (GOOD, {"mean": kf.Groups([1, 2])}, "2 samples"),

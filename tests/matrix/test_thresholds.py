@@ -23,7 +23,7 @@ def test_reference_tables(shared, table):
 
 
 def test_matrices_follow_the_quadratic_form():
-    for m1 in [*range(3, 70), 999_999]:
+    for m1 in [*range(3, 70), 99_999]:
         for m2 in range(max(1, m1 - 70), m1 + 1):
             for n in (1, 2, 3, 4):
                 q, d = m1**2 + m2**2 - n * m1 * m2, gcd(m1, m2)

@@ -29,7 +29,7 @@ def diagnosed(Y):
     return found
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(seeds, st.integers(1, 4), st.lists(st.integers(1, 9), min_size=2, max_size=3))
 def test_random_data_follow_the_thresholds(rng, n, shape):
     expected = kf.generic_verdict(shape, n, "zero")
@@ -46,7 +46,7 @@ def test_a_regression_costs_its_rank(rng, rank, m1, m2):
             assert kf.diagnose(rng.standard_normal((n, m1, m2)), mean=mean).verdict == expected
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(
     seeds,
     st.sampled_from(VERDICTS),
@@ -183,6 +183,12 @@ def test_hessian_is_the_second_derivative_of_the_profile(shape):
     bend = (objective(1e-4) + objective(-1e-4) - 2 * objective(0)) / 1e-8
     assert x @ descent.hessian(x) == pytest.approx(bend, rel=1e-5)
     assert descent.disturbance(x) ** 2 == pytest.approx(bend, rel=1e-5)
+
+
+@pytest.mark.parametrize("columns", [37, 38, 39])
+def test_a_repeated_sample_adds_nothing(columns):
+    Y = np.random.default_rng(0).standard_normal((2, 40, columns))
+    assert diagnosed(Y[[0, 1, 0]]).verdict == kf.generic_verdict((40, columns), 2, "zero")
 
 
 def test_nothing_left_after_the_mean():

@@ -86,7 +86,8 @@ def zero_block(levels: list[Level]) -> tuple[Array, Array]:
     block (W, U), then Y has a null vector within the complement of U for each direction of W.
     """
     _, n, short = levels[-1].samples.shape
-    columns, dependencies = np.eye(short), 0
+    columns: Array = np.eye(short)
+    dependencies = 0
     for level in levels[::-1]:
         long, _, short = level.samples.shape
         images = matmul(level.samples.reshape(-1, short), columns).reshape(long, -1)

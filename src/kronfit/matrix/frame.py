@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from kronfit.arrays import Array
+from kronfit.limits import memory_budget
 from kronfit.matrix import unfold
 from kronfit.matrix.residuals import Residuals, Stream
-from kronfit.matrix.samples import Combine, Parts, add
+from kronfit.matrix.samples import Combine, Parts, Samples, add
 
-HELD_ENTRIES = 1 << 25  # larger samples are read again at each pass, and never copied
+HELD_ENTRIES = 1 << 25
 _ROUGH = 300.0
 
 
@@ -24,6 +25,18 @@ def place(k: int, z: Array) -> int:
 def laid_out(samples: Array) -> Array:
     d = samples.ndim - 1
     return np.array(samples.transpose(*range(1, d), 0, d), order="C")
+
+
+def _worth_holding(samples: Samples) -> bool:
+    """Whether a working copy keeps the peak memory modest, or within three times the data."""
+    values = samples.values
+    if samples.remote:
+        return False
+    if values.dtype.itemsize < 8:
+        return values.size <= HELD_ENTRIES // 16
+    return values.size <= HELD_ENTRIES or (
+        not samples.mapped and 6 * values.nbytes < memory_budget()
+    )
 
 
 class Frame:
@@ -43,7 +56,7 @@ class Frame:
     ) -> None:
         self.source, self.dims, self.n = source, dims, n
         self.rounding, self.offsets = rounding, offsets
-        self.dtype = source[0].dtype if isinstance(source, list) else np.dtype(float)
+        self.dtype: Any = source[0].dtype if isinstance(source, list) else np.dtype(float)
         self.fibres = [n * prod(dims) / m for m in dims]
         self._whiteners: list[Array | None] = [None] * len(dims)
         self._pending: list[Array | None] = [None] * len(dims)
@@ -52,12 +65,11 @@ class Frame:
         self.rough = False
 
     @classmethod
-    def of(cls, residuals: Residuals, hold: bool = True) -> "Frame":
+    def of(cls, residuals: Residuals) -> "Frame":
         source: list[Array] | Stream = residuals.stream()
-        small = residuals.count * residuals.size <= HELD_ENTRIES and not residuals.samples.remote
-        if hold and (condensed := residuals.condensed()) is not None:
+        if (condensed := residuals.condensed()) is not None:
             source = [laid_out(condensed)]
-        elif hold and small:
+        elif _worth_holding(residuals.samples):
             (source,) = residuals.stream().add_up(lambda z: ([laid_out(z)],))
         n = residuals.samples.n
         return cls(source, residuals.dims, n, residuals.rounding, residuals.offsets)

@@ -13,7 +13,7 @@ from kronfit.matrix.ascent import Ascent, ascend
 from kronfit.matrix.balance import balance
 from kronfit.matrix.factors import FREE_VARIANCES, first_factor
 from kronfit.matrix.frame import HELD_ENTRIES
-from kronfit.matrix.judge import Finding, find_dependence, judge
+from kronfit.matrix.judge import Finding, find_dependence, judge, trusted
 from kronfit.matrix.means import Design
 from kronfit.matrix.model import Model, Point
 from kronfit.matrix.residuals import Residuals, least_squares, residuals_of
@@ -21,7 +21,7 @@ from kronfit.matrix.samples import Axes, Samples
 from kronfit.matrix.verdict import Verdict
 from kronfit.matrix.witness import completed
 
-DF_RANGE = (0.5, 1e4)
+DF_RANGE = (0.1, 1e4)
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,7 @@ def proved_unbounded(
         found = judge(residuals, 1e-6, None, rng)
     else:
         found = find_dependence(residuals, free)
+        found = found if found.witness is None else trusted(found, data.samples)
     return found if found.verdict is Verdict.UNBOUNDED else None
 
 
@@ -151,7 +152,8 @@ def fit(
         state, variance, slope = ascend(model, point, tolerance, limit), 0.0, 0.0
     if not (state.failure or weight):
         if state.residual > 1e-7:  # the curvature can be told only this near the maximum
-            state = ascend(state.model, state.point, 1e-7, limit)
+            earlier, state = state.trace[:-1], ascend(state.model, state.point, 1e-7, limit)
+            state.trace[:0] = earlier
         if not (state.failure or state.is_strict_maximum(rng)):
             state.failure = (
                 "The likelihood is flat in some direction: the data do not determine it."
@@ -165,6 +167,7 @@ def fit(
         }
         finding = Finding(Verdict.UNDECIDED, close=close, reason=state.failure)
         finding = (None if weight else _dependence_among_observed(data, structure)) or finding
+        finding = trusted(finding, data.samples)
     return Outcome(state, finding, variance, slope)
 
 

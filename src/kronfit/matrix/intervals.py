@@ -95,7 +95,8 @@ def _quantile(level: float) -> float:
 
 
 def parameters(fit: "Estimate", level: float) -> pd.DataFrame:
-    z, rows = _quantile(level), []
+    z = _quantile(level)
+    rows: list[tuple[object, ...]] = []
 
     def positive(term: str, name: str, value: float, log_se: float, bias: float = 1.0) -> None:
         width = exp(min(z * log_se, 700.0))

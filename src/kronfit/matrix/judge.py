@@ -15,7 +15,7 @@ from kronfit.matrix import castling, certificates
 from kronfit.matrix.descent import Descent
 from kronfit.matrix.frame import HELD_ENTRIES, Frame
 from kronfit.matrix.means import Design
-from kronfit.matrix.residuals import Residuals
+from kronfit.matrix.residuals import Residuals, swamping
 from kronfit.matrix.samples import Axes, Samples
 from kronfit.matrix.subspaces import COARSEST, Corner, Search
 from kronfit.matrix.thresholds import sample_size, zero_mean_verdict
@@ -56,6 +56,7 @@ def find_dependence(residuals: Residuals, axes: list[int]) -> Finding:
             found.close[residuals.kept[k]] = close
         if witness is not None:
             found.verdict, found.witness = Verdict.UNBOUNDED, witness
+            found.by_shape = residuals.count * residuals.size < residuals.dims[k] ** 2
             break
     return found
 
@@ -65,7 +66,16 @@ def judge(
 ) -> Finding:
     if zero_mean_verdict(residuals.dims, residuals.count) is Verdict.UNBOUNDED:
         return Finding(Verdict.UNBOUNDED, _witness_of_shape(residuals, rng), by_shape=True)
-    return _Inquiry(residuals, rng).run(tolerance, steps or NEWTON_STEPS)
+    return trusted(
+        _Inquiry(residuals, rng).run(tolerance, steps or NEWTON_STEPS), residuals.samples
+    )
+
+
+def trusted(found: Finding, samples: Samples) -> Finding:
+    """A pattern that holds to rounding says nothing if one entry's rounding hides the rest."""
+    if found.verdict is Verdict.UNIQUE or found.by_shape or not (reason := swamping(samples)):
+        return found
+    return Finding(Verdict.UNDECIDED, reason=reason)
 
 
 def _witness_of_shape(residuals: Residuals, rng: np.random.Generator) -> Witness | None:
@@ -214,29 +224,27 @@ class _Inquiry:
         if not self.matrices:
             return None
         if self.bounded:
-            witness = self._confirmed(self.search.one_sided(self.descent))
-            return witness and Finding(Verdict.NOT_ATTAINED, witness, descent=self.descent)
-        witness = self._confirmed(self.search.shrunk(self.descent))
-        return witness and Finding(Verdict.UNBOUNDED, witness)
+            return self._confirmed(Verdict.NOT_ATTAINED, self.search.one_sided(self.descent))
+        return self._confirmed(Verdict.UNBOUNDED, self.search.shrunk(self.descent))
 
-    def _confirmed(self, corner: Corner | None) -> Witness | None:
+    def _confirmed(self, verdict: Verdict, corner: Corner | None) -> Finding | None:
         """The search may have seen only a sketch, so its block is measured on all the samples."""
         if corner is None:
             return None
         witness = witness_for(self.residuals, dict(enumerate(self.search.bases(corner))))
-        return witness if witness.error <= 10 * self.search.tolerance else None
+        return Finding(verdict, witness) if witness.error <= 10 * self.search.tolerance else None
 
     def _conclude(self, start: float, reason: str) -> Finding:
         noise = self.descent.frame.noise()
         # Drift shrinks the block that stands in the way of a maximum, and rounding grows with it,
-        # so after a long drift a split at the level of the noise proves nothing.
+        # so after a long drift only a split at the level of the first noise counts.
         settled = noise < 0.03 * start**0.5
         found = (self._many_maximisers(10 * noise) if settled else None) or self._explain_drift()
-        if found is None and self.never_unique and noise < COARSEST:
-            found = self._many_maximisers(10 * start + 1e-10)
+        if found is None and not settled and noise < COARSEST:
+            found = self._many_maximisers(10 * start + (1e-10 if self.never_unique else 1e-11))
         if found is None and len(self.residuals.dims) > 2:
             witness = _witness_in_slices(self.residuals, self.rng)
-            found = witness and Finding(Verdict.UNBOUNDED, witness)
+            found = None if witness is None else Finding(Verdict.UNBOUNDED, witness)
         if found is not None:
             return found
         if not reason:

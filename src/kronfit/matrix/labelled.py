@@ -72,7 +72,7 @@ def _coded(frame: Any, name: str) -> tuple[Array, Array]:
     labels = plain_labels(levels)
     if labels.dtype.kind != "U":
         return numbers, labels
-    ranks = np.array(sorted(range(len(labels)), key=lambda i: _natural(labels[i])), dtype=int)
+    ranks = sorted(range(len(labels)), key=lambda i: _natural(str(labels[i])))
     return np.argsort(ranks)[numbers], labels[ranks]
 
 
@@ -146,7 +146,7 @@ def positions_in(known: Array, labels: Array, what: str) -> Array:
 def aligned(samples: Samples, axes: Axes) -> Samples:
     """The samples on the levels of `axes`, in their order. A level that they lack is missing."""
     values = np.asarray(samples.values, dtype=float)
-    for k, (own, known) in enumerate(zip(samples.labels, axes.labels, strict=True)):
+    for k, (own, known) in enumerate(zip(samples.axes.labels, axes.labels, strict=True)):
         if (
             own is None
             or known is None

@@ -112,6 +112,8 @@ def survey(samples: Samples, design: Design) -> Survey:
     size = prod(shape)
     require_memory(24 * r * r * size, "This mean, with missing entries,", "Use a simpler mean.")
     counts, products, *pairs = samples.add_up(_observed, design, shape)
+    if not counts.any():
+        raise InputError("Every entry of Y is missing.")
     products = products.reshape(size, r, r)
 
     def pooled(cells: Array) -> Array:

@@ -202,6 +202,31 @@ def check_magnitudes(samples: Samples) -> None:
         raise InputError(f"{place} is {entry:g}. {advice}")
 
 
+def _sizes(chunk: Array, start: int) -> Parts:
+    sizes = np.abs(np.nan_to_num(chunk))
+    logs = np.log(sizes, out=np.zeros(sizes.shape), where=sizes > 0)
+    return logs.sum(axis=0), np.count_nonzero(sizes, axis=0), sizes.max(axis=0)
+
+
+def _merged_sizes(a: Parts, b: Parts) -> Parts:
+    return a[0] + b[0], a[1] + b[1], np.maximum(a[2], b[2])
+
+
+def swamping(samples: Samples) -> str:
+    """A sentence on an entry so large that the other samples are lost in its rounding, if any."""
+    logs, counts, largest = samples.add_up(_sizes, combine=_merged_sizes)
+    excess = np.log(largest, out=np.zeros(len(logs)), where=counts > 0) - logs / np.maximum(
+        counts, 1
+    )
+    cell = int(np.argmax(excess))
+    if excess[cell] < np.log(1e8):
+        return ""
+    return (
+        f"An entry of size {largest[cell]:.3g} at {samples.axes.spell_cell(cell)} swamps the other "
+        "samples. If it is a fill value, set it to NaN."
+    )
+
+
 def _head(samples: Samples, count: int) -> Array:
     return np.array(samples.values[:count], dtype=float).reshape(count, prod(samples.axes.shape))
 

@@ -1,5 +1,6 @@
 """The user's samples, in memory, on disk or on Dask, and the one way to pass over them."""
 
+import mmap
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -97,6 +98,13 @@ class Samples:
         return _is_dask(self.values)
 
     @property
+    def mapped(self) -> bool:
+        owner = self.values
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        return isinstance(owner, mmap.mmap)
+
+    @property
     def rounding(self) -> float:
         """The relative error of an entry, from its storage and from a few products."""
         kind = self.values.dtype
@@ -151,7 +159,7 @@ def numeric(values: Any, what: str) -> Any:
     if not _is_dask(values):
         try:
             if np.ma.isMaskedArray(values) and values.dtype.kind in "fiub":
-                values = values.astype(np.result_type(values.dtype, np.float32)).filled(np.nan)
+                values = np.ma.filled(values.astype(np.result_type(values.dtype, "f4")), np.nan)
             values = np.asarray(values)
         except ValueError:
             raise InputError(f"{what} must be one array, but its parts differ in shape.") from None

@@ -21,7 +21,8 @@ _VERDICTS = (Verdict.UNIQUE, Verdict.NONUNIQUE, Verdict.LOCAL, Verdict.PENALISED
 
 def to_state(fit: Estimate) -> tuple[dict[str, Any], dict[str, Array]]:
     state = {
-        **{name: getattr(fit, name) for name in (*_NUMBERS, *_COUNTS)},
+        **{name: float(getattr(fit, name)) for name in _NUMBERS},
+        **{name: int(getattr(fit, name)) for name in _COUNTS},
         **{name: list(getattr(fit, name)) for name in ("shape", "names", "structure", "notes")},
         **{name: list(map(finite, getattr(fit, name))) for name in ("rho", "inflation")},
         "verdict": str(fit.verdict),

@@ -163,7 +163,7 @@ def _sylvester(
             system, np.r_[-c.ravel(), np.zeros(unknowns)], lapack_driver="gelsy"
         )[0]
     else:
-        operator = LinearOperator((c.size, unknowns), forward, backward, dtype=float)  # type: ignore[call-overload]
+        operator = LinearOperator((c.size, unknowns), forward, backward, dtype=float)
         limit = 400 if accuracy > 1e-8 else 5000
         v, stop, *_ = lsqr(operator, -c.ravel(), damping, accuracy, accuracy, 0, limit)
         reached = stop != 7

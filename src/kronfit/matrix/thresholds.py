@@ -13,7 +13,7 @@ from kronfit.errors import InputError, TooLargeError
 from kronfit.matrix.verdict import Verdict
 
 MAX_AXES = 16
-MAX_LENGTH = 1_000_000
+MAX_LENGTH = 100_000
 
 
 class SampleSize(NamedTuple):

@@ -166,12 +166,21 @@ def stacked(a: Parts, b: Parts) -> Parts:
     return (scipy.linalg.qr(np.vstack([a[0], b[0]]), mode="raw")[1],)
 
 
+def _last_null_vector(matrix: Array) -> Array:
+    return scipy.linalg.qr(matrix.T, pivoting=True)[0][:, -1:]
+
+
 def dependence(residuals: Residuals, k: int) -> tuple[Witness | None, Array]:
     """Combinations along axis k that vanish to rounding, and the levels that come close to it."""
     (root,) = residuals.stream().add_up(triangle, k, combine=stacked)
     m = residuals.dims[k]
-    _, values, vectors = scipy.linalg.svd(root, lapack_driver="gesvd")
-    values = np.r_[values, np.zeros(m - len(values))] / (values[0] or 1.0)
+    fibres = residuals.count * residuals.size // m
+    if fibres < m:  # any fibres + 1 levels are dependent, and one such combination is proof enough
+        basis = np.zeros((m, 1))
+        basis[: fibres + 1] = _last_null_vector(root[:, : fibres + 1])
+        return witness_for(residuals, {k: basis}), np.zeros(0, int)
+    _, values, vectors = scipy.linalg.svd(root)
+    values /= values[0] or 1.0
     offsets = unfold.margin(residuals.offsets, k) * (m / residuals.size)
     stored = 2 * residuals.rounding if residuals.rounding > 1e-15 else 3e-16
     noise = stored * np.sqrt(4 + vectors**2 @ offsets) + 2e-15 * m**0.5
