@@ -15,7 +15,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from scipy.sparse.csgraph import dijkstra
 
-from kronfit.arrays import Array, Seed
+from kronfit.arrays import Array, Seed, generator_from
 from kronfit.glmm.answers import draw_count
 from kronfit.glmm.axes import Levels
 from kronfit.glmm.families import Response
@@ -58,7 +58,7 @@ def variogram(
     rng: Seed = 0,
 ) -> None:
     layout = Layout.of(part_of(fit, part), term)
-    generator = np.random.default_rng(np.random.default_rng(rng).integers(2**63))
+    generator = np.random.default_rng(generator_from(rng).integers(2**63))
     curves = [curve for curve in _curves(layout, generator) if len(curve.average(curve.x))]
     if not curves:
         raise NothingToDraw(f"{layout.title} has too few pairs in space or time for a variogram.")
