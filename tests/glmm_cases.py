@@ -1,5 +1,7 @@
 """Small awkward data sets, and the Laplace approximation in plain dense algebra."""
 
+import json
+
 import numpy as np
 import pandas as pd
 
@@ -149,3 +151,15 @@ def survey(family="poisson", sites=30, times=12, seed=0, missing=0.2, **params):
 
 
 USUAL = "r ~ z + exponential(x, y):ar1(time)"
+
+
+def reference_case(shared, name):
+    cases, folder = (
+        json.loads((shared / "reference/glmm.json").read_text()),
+        shared / "data/spacetime",
+    )
+    case = cases[name]
+    data = pd.read_csv(folder / case["data"])
+    edges = pd.read_csv(folder / case["neighbours"]) if case["neighbours"] else None
+    options = {"family": case["family"], "trials": case["trials"], "neighbours": edges}
+    return case, data.query(case["rows"]) if case["rows"] else data, options, list(cases)

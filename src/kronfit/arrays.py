@@ -15,4 +15,6 @@ def generator_from(rng: Seed) -> np.random.Generator:
     try:
         return np.random.default_rng(rng)
     except (TypeError, ValueError):
-        raise InputError(f"rng must be a whole number from 0, or a Generator, not {rng!r}.") from None
+        raise InputError(
+            f"rng must be a whole number from 0, or a Generator, not {rng!r}."
+        ) from None

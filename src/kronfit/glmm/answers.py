@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtr, ndtri
 
-from kronfit.arrays import Array, Seed
+from kronfit.arrays import Array, Seed, generator_from
 from kronfit.errors import InputError
 from kronfit.glmm.draws import posterior_draws, prior_eta
 from kronfit.glmm.frames import as_frame
@@ -186,7 +186,7 @@ class Answers(ABC):
         rng: Seed,
     ) -> Array:
         """The standard deviation, two quantiles and the exceedance, from stratified draws."""
-        generator, observed = np.random.default_rng(rng), interval == "observation"
+        generator, observed = generator_from(rng), interval == "observation"
         strata = ndtri((np.arange(QUANTILE_DRAWS) + 0.5) / QUANTILE_DRAWS)
         normals = [generator.permutation(strata)[:, None] for _ in moments]
         result = np.empty((4, len(moments[0].mode)))
@@ -262,7 +262,7 @@ class Answers(ABC):
         if scale == "link":
             self._only("a link scale")
         generator, pairs = (
-            np.random.default_rng(rng),
+            generator_from(rng),
             zip(self._parts, self._rows(new)[0], strict=True),
         )
         etas = [posterior_draws(fit.latent, rows, draw_count(n), generator) for fit, rows in pairs]
@@ -272,7 +272,7 @@ class Answers(ABC):
         self, new: Any = None, n: int = 1, *, conditional: bool = False, rng: Seed = 0
     ) -> Array:
         """New responses with shape (n, rows): from new fields, or `conditional` on the data."""
-        generator, etas, count = np.random.default_rng(rng), [], draw_count(n)
+        generator, etas, count = generator_from(rng), [], draw_count(n)
         all_rows = self._rows(new)[0]
         for fit, rows in zip(self._parts, all_rows, strict=True):
             if conditional:

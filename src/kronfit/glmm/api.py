@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kronfit.arrays import Array, Seed
+from kronfit.arrays import Array, Seed, generator_from
 from kronfit.errors import InputError
 from kronfit.glmm.answers import draw_count
 from kronfit.glmm.design import Design, build_design
@@ -48,7 +48,7 @@ def glmm(
     P(variance > threshold), P(range < threshold) or P(|rho| > threshold). `rng` seeds the iterative
     solver; the others are not random.
     """
-    seed = int(np.random.default_rng(rng).integers(2**31))
+    seed = int(generator_from(rng).integers(2**31))
     options = Options(
         bool(reml), solver, _named("fixed", fixed), _named("priors", priors), {}, seed
     )
@@ -163,6 +163,6 @@ def simulate(
     if absent := [c for c in design.columns if c not in given] + list(map(model.name, model.free)):
         raise InputError(f"params= needs a value for: {'; '.join(absent)}.")
     beta = np.array([number(name, given[name], -np.inf, np.inf) for name in design.columns])
-    theta, generator = model.natural(np.zeros(0)), np.random.default_rng(rng)
+    theta, generator = model.natural(np.zeros(0)), generator_from(rng)
     eta = prior_eta(model, beta, theta, rows, draw_count(n), generator)
     return chosen.sample(eta, model.family_values(theta), rows.trials, generator)

@@ -22,7 +22,7 @@ from kronfit.limits import memory_budget, require_memory
 
 SOLVERS = ("auto", "spectral", "markov", "sparse", "dense", "iterative")
 AFFORDABLE = 10.0  # predicted seconds for one evaluation; a fit takes 15 to 25
-MAX_KNOTS = 1000
+MIN_KNOTS, MAX_KNOTS = 100, 1000
 
 _NEEDS = {
     "spectral": "a Gaussian response with the same number of rows in every cell of the grid",
@@ -163,7 +163,7 @@ def knot_counts(job: Job, wanted: str) -> list[int | None]:
         if scattered[k] and axis:
             copies = grid.section // axis.factor.size
             affordable = (0.15 * AFFORDABLE * 6e10 / (8 * grid.times)) ** (1 / 3) / copies
-            counts[k] = int(np.clip(affordable / sum(scattered) ** 0.5, 100, MAX_KNOTS))
+            counts[k] = int(np.clip(affordable / sum(scattered) ** 0.5, MIN_KNOTS, MAX_KNOTS))
     return counts
 
 
