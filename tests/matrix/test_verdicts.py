@@ -191,6 +191,12 @@ def test_a_repeated_sample_adds_nothing(columns):
     assert diagnosed(Y[[0, 1, 0]]).verdict == kf.generic_verdict((40, columns), 2, "zero")
 
 
+@given(seeds)
+def test_a_jordan_block_in_an_ill_conditioned_basis(rng):
+    Y = disguised(rng, np.array([np.eye(2), [[1, 1], [0, 1]]]), 1e4)
+    assert kf.diagnose(Y, mean="zero").verdict == "not_attained"
+
+
 def test_nothing_left_after_the_mean():
     for Y in (np.ones((1, 3, 2)), np.ones((5, 3, 2)), np.ones((4, 1, 1))):
         assert kf.diagnose(Y).verdict == "unbounded"

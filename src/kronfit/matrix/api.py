@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kronfit.arrays import Array, Seed
+from kronfit.arrays import Array, Seed, generator_from
 from kronfit.errors import ConvergenceError, InputError
 from kronfit.kernels.base import number
 from kronfit.linalg.blas import matmul, threads_for
@@ -68,7 +68,7 @@ def mle(
     limit = None if max_iter is None else whole_number(max_iter, "max_iter")
     weight = None if _is(shrinkage, "cv") else _weight(shrinkage)
     freedom = None if _is(df, "estimate") else _freedom(df)
-    samples, generator = read_samples(Y, sample, axes, value), np.random.default_rng(rng)
+    samples, generator = read_samples(Y, sample, axes, value), generator_from(rng)
     names = structure_for(structure, samples.axes)
     if freedom != inf:
         check_matrix_t(samples.axes.shape)
@@ -107,7 +107,7 @@ def diagnose(
     rng: Seed = 0,
 ) -> Diagnosis:
     """Whether the MLE for these samples exists and is unique, with the evidence. See `mle`."""
-    samples, generator = read_samples(Y, sample, axes, value), np.random.default_rng(rng)
+    samples, generator = read_samples(Y, sample, axes, value), generator_from(rng)
     names = structure_for(structure, samples.axes)
     with _threads(samples):
         data = Data.of(samples, design_for(mean, samples))

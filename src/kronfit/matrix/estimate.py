@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from kronfit.arrays import Array, Seed
+from kronfit.arrays import Array, Seed, generator_from
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
 from kronfit.linalg.blas import matmul
@@ -154,7 +154,7 @@ class Estimate:
 
     def sample(self, n: int = 1, *, at: Any = None, rng: Seed = 0) -> Any:
         """n draws from the fitted law."""
-        n, generator = whole_number(n, "n"), np.random.default_rng(rng)
+        n, generator = whole_number(n, "n"), generator_from(rng)
         require_memory(32 * n * prod(self.shape), f"Drawing {n:,} samples", "Draw fewer at a time.")
         z = generator.standard_normal((n, *self.shape))
         if self.df < inf:  # the row precision is Wishart, drawn by Bartlett's factor

@@ -200,7 +200,9 @@ class _Inquiry:
             return
         lower = scipy.linalg.rq(root, mode="economic")[0].T
         sizes = scipy.linalg.svdvals(lower)
-        if sizes[-1] > (1e-5 if pair else 1e-7) * sizes[0]:
+        # Rounding splits a pencil's repeated eigenvalue, and its eigenvectors then nearly coincide.
+        least = 1e3 * frame.noise() ** 0.5 if pair else 1e-7
+        if sizes[-1] > least * sizes[0]:
             frame.transform(self.descent.moving[0], lower * np.sign(lower.diagonal())[:, None])
             self.descent.evaluate()
             if not self.descent.exact:

@@ -86,14 +86,6 @@ class Samples:
         return int(self.values.shape[0])
 
     @property
-    def names(self) -> tuple[str, ...]:
-        return self.axes.names
-
-    @property
-    def labels(self) -> tuple[Array | None, ...]:
-        return self.axes.labels
-
-    @property
     def remote(self) -> bool:
         return _is_dask(self.values)
 
