@@ -242,7 +242,7 @@ class _Inquiry:
         # so after a long drift only a split at the level of the first noise counts.
         settled = noise < 0.03 * start**0.5
         found = (self._many_maximisers(10 * noise) if settled else None) or self._explain_drift()
-        if found is None and not settled and noise < COARSEST:
+        if found is None and not settled and noise < (_LOST if self.never_unique else COARSEST):
             found = self._many_maximisers(10 * start + (1e-10 if self.never_unique else 1e-11))
         if found is None and len(self.residuals.dims) > 2:
             witness = _witness_in_slices(self.residuals, self.rng)
