@@ -45,7 +45,7 @@ def unequal(size):
 
 
 def product(rho, shape):
-    return reduce(np.kron, [ar1(rho, size) for size in shape])
+    return reduce(np.kron, map(ar1, np.broadcast_to(rho, len(shape)), shape))
 
 
 @dataclass(frozen=True)
@@ -156,13 +156,13 @@ def cases():
         separability("core", "exact", 5, (4, 3, 3)),
         separability("core, subsets", "bonferroni", 3, (4, 11)),
         separability("core", "exact", 50, small, against="opposite"),
-        separability("projection, refused", "shown", 5, small, 0),
         separability("projection, refused", "shown", 10, small),
         separability("projection, refused", "shown", 15, small),
         separability("projection", "bootstrap", 25, small),
-        separability("projection", "bootstrap", 25, small, 0),
-        separability("projection", "bootstrap", 25, (16, 12), 0.95),
-        separability("projection", "bootstrap", 25, (10, 2)),
+        separability("projection", "bootstrap", 25, (20, 3), (0, 0.7)),
+        separability("projection", "bootstrap", 25, (12, 10), 0.95),
+        separability("projection", "bootstrap", 25, (20, 2)),
+        separability("projection", "bootstrap", 100, (10, 2), 0.9),
         separability("projection", "bootstrap", 25, (4, 3, 3)),
         separability("projection", "bootstrap", 50, small, against="opposite"),
         separability("one projection, refused", "shown", 25, small, 0.95),

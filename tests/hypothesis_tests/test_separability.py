@@ -99,6 +99,22 @@ def test_projection_is_chi_square_for_large_normal_tensors():
     assert stats.kstest(values, stats.chi2(4).cdf).pvalue > 0.01
 
 
+@pytest.mark.parametrize("shape", [(30, 3), (120, 2)])
+def test_default_holds_its_level_when_the_rows_are_independent(shape):
+    roots = np.eye(shape[0]), np.linalg.cholesky(ar1(0.7, shape[1]))
+    samples = [coloured(normal(25, *shape, seed=seed), *roots) for seed in range(12)]
+    assert sum(run(Y).pvalue <= 0.05 for Y in samples) <= 1
+
+
+@pytest.mark.parametrize("balanced", [False, True])
+def test_thinning_a_long_axis_changes_nothing(balanced):
+    Y = normal(5, 40, 3)
+    thin = projection.thin(Y, (2, 2))
+    assert thin.shape == (5, 15, 3)
+    expected = projection.observe(Y, (2, 2), balanced)
+    assert projection.observe(thin, (2, 2), balanced) == pytest.approx(expected)
+
+
 def test_default_copes_with_wildly_different_units():
     result = run(noisy(300) * np.geomspace(1e-12, 1e12, 4), simulations=99)
     assert result.pvalue == 0.01

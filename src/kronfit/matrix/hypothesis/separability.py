@@ -133,14 +133,15 @@ def projection_test(
     counts = projection.checked_components(components, data.shape)
     words: dict[str, Any] = {"null": NULL, "details": {"components": counts}}
     title = f"{TITLES['projection']} ({by(counts)} components)"
-    residuals = data.residuals
-    observed = float(projection.statistic(residuals[None], counts)[0])
+    residuals, balanced = projection.thin(data.residuals, counts), method == "projection"
+    observed = float(projection.statistic(residuals[None], counts, balanced=balanced)[0])
     if math.isnan(observed):
-        residuals = data.standardise(residuals)
-        observed = projection.observe(residuals, counts)
+        residuals = projection.thin(data.standardise(data.residuals), counts)
+        observed = projection.observe(residuals, counts, balanced)
         words["notes"] = ("A few levels held all the variance, so the levels were standardised.",)
     if method == "projection-chi2":
-        return _chi_square(observed, math.prod(counts), title, **words)
+        needs = ", and factors with well separated leading eigenvalues"
+        return _chi_square(observed, math.prod(counts), title, needs, **words)
     if data.dof < (least := bootstrap_from(counts)):
         raise NoTestError(
             f"With {by(counts)} components the bootstrap can be trusted from {least} residual "
@@ -198,12 +199,12 @@ def _normal_test(
     )
 
 
-def _chi_square(observed: float, df: int, title: str, **words: Any) -> TestResult:
+def _chi_square(observed: float, df: int, title: str, needs: str = "", **words: Any) -> TestResult:
     return TestResult(
         observed,
         float(chdtrc(df, observed)),
         f"{title}, chi-square approximation",
-        assumptions="many independent normal samples; otherwise it rejects far too often",
+        assumptions=f"many independent normal samples{needs}; otherwise it rejects far too often",
         df=df,
         **words,
     )
