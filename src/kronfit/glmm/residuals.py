@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
-from kronfit.arrays import Seed
+from kronfit.arrays import Seed, generator_from
 from kronfit.glmm.answers import one_of
 from kronfit.glmm.draws import fitted_draw
 
@@ -29,7 +29,7 @@ def residuals(fit: "Result", *, scale: str = "normal", rng: Seed = 0) -> pd.Seri
     """
     one_of("scale", scale, "normal", "uniform")
     # A stream of its own: data simulated from the same seed would share their noise with the draw.
-    generator = np.random.default_rng(np.random.default_rng(rng).integers(2**63))
+    generator = np.random.default_rng(generator_from(rng).integers(2**63))
     (lower, upper), *amounts = (
         part.family.cdf(
             part.model.response, fitted_draw(part.latent, generator), part.family_values

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kronfit.arrays import Array, Seed
+from kronfit.arrays import Array, Seed, generator_from
 from kronfit.errors import ConvergenceError, InputError
 from kronfit.glmm.fit import Fit, Result
 from kronfit.glmm.folds import Folds, make_folds
@@ -108,7 +108,7 @@ def cross_validate(
     # Of a hurdle's parts, the last is the one sure to know the positions in the user's data.
     k = max(range(len(parts)), key=lambda k: (bool(parts[k].terms), k))
     placed = replace(every[k], kept=parts[k].design.kept) if k else every[0]
-    generator = np.random.default_rng(rng)
+    generator = generator_from(rng)
     plan = make_folds(parts[k].design, placed, by, folds, axis, horizon, generator)
 
     rounds, y = range(len(plan.labels)), observed(parts)
