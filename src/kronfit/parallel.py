@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 from joblib import Parallel, delayed
 
-from kronfit.arrays import Seed
+from kronfit.arrays import Seed, generator_from
 from kronfit.errors import InputError
 from kronfit.linalg.blas import threads_for
 from kronfit.progress import progress
@@ -36,7 +36,7 @@ def seeded_map(
         )
     jobs = list(items)
     # Spawning from the caller's own SeedSequence would change it, and so its next result.
-    seeds = np.random.SeedSequence(np.random.default_rng(rng).integers(2**63, size=2).tolist())
+    seeds = np.random.SeedSequence(generator_from(rng).integers(2**63, size=2).tolist())
     calls = (
         delayed(_call)(function, item, seed)
         for item, seed in zip(jobs, seeds.spawn(len(jobs)), strict=True)

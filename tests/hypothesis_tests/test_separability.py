@@ -8,6 +8,7 @@ from scipy import optimize, stats
 
 import kronfit as kf
 from kronfit.matrix.hypothesis import projection
+from kronfit.matrix.hypothesis.separability import separability_departure
 from kronfit.matrix.means import Groups
 
 
@@ -148,7 +149,7 @@ def test_departure_matches_the_rearranged_covariance(shape):
     Y = normal(*shape)
     rearranged = np.einsum("iab,icd->acbd", Y, Y).reshape(shape[1] ** 2, -1)
     squares = np.linalg.svdvals(rearranged) ** 2
-    departure = kf.separability_departure(Y, mean="zero")
+    departure = separability_departure(Y, mean="zero")
     assert_allclose(departure.spectrum, squares[:5] / squares.sum(), rtol=1e-6)
     assert departure.share == departure.spectrum[0]
 
@@ -163,7 +164,7 @@ def test_departure_of_a_tensor():
         return (scatter - np.kron(np.kron(*parts[:2]), parts[2])).ravel()
 
     best = optimize.least_squares(misfit, np.concatenate([np.eye(m).ravel() for m in (2, 3, 2)]))
-    departure = kf.separability_departure(Y, mean="zero")
+    departure = separability_departure(Y, mean="zero")
     assert departure.share == pytest.approx(1 - 2 * best.cost / np.sum(scatter**2), rel=1e-6)
     assert departure.spectrum.shape == (3, 5)
     assert (departure.spectrum[:, 0] >= departure.share).all()
@@ -171,7 +172,7 @@ def test_departure_of_a_tensor():
 
 def test_an_exactly_separable_sample_is_fully_explained():
     Y = coloured(np.eye(72).reshape(72, 9, 8), normal(9, 9), normal(8, 8))
-    assert_allclose(kf.separability_departure(Y, mean="zero").spectrum, [1, 0, 0, 0, 0], atol=1e-9)
+    assert_allclose(separability_departure(Y, mean="zero").spectrum, [1, 0, 0, 0, 0], atol=1e-9)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.sparse.linalg import LinearOperator
 
-from kronfit.arrays import Array, Seed
+from kronfit.arrays import Array, Seed, generator_from
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
 from kronfit.linalg.blas import along
@@ -167,7 +167,7 @@ class Kronecker(LinearOperator):
             raise InputError(f"size must be a whole number of draws; got {size!r}.")
         count, cells = 1 if size is None else size, self.shape[0]
         require_memory(24.0 * count * cells, f"{count:,} draws of {cells:,} cells", "Draw fewer.")
-        grid = np.random.default_rng(rng).standard_normal((count, *self.sizes))
+        grid = generator_from(rng).standard_normal((count, *self.sizes))
         for axis, factor in enumerate(self._factors.values(), start=1):
             grid = along(factor.root, grid, axis)
         draws = math.sqrt(self.variance) * grid.reshape(count, cells)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kronfit.arrays import Array, Seed
+from kronfit.arrays import Array, Seed, generator_from
 from kronfit.errors import InputError, TooLargeError
 from kronfit.limits import require_memory
 from kronfit.linalg.blas import matmul
@@ -113,7 +113,7 @@ def power(
     else:
         terms, truth = _given_truth(covariance, shape), "the given covariance"
 
-    generator = np.random.default_rng(rng)
+    generator = generator_from(rng)
     default = EXACT_REPLICATES if resampled is None else BOOTSTRAP_REPLICATES
     count = check_simulations(default if replicates is None else replicates, "replicates")
     simulations = math.ceil(5 / level) - 1
@@ -143,7 +143,7 @@ def samples_for_power(shape: Iterable[int], target: float = 0.8, **options: Any)
     _fraction("target", target, 0.01)
     if options.get("test") == "square":
         raise InputError("The square test uses one matrix. Call power() with n = 1 at each size.")
-    options["rng"] = int(np.random.default_rng(options.get("rng", 0)).integers(2**63))
+    options["rng"] = int(generator_from(options.get("rng", 0)).integers(2**63))
     lost = samples_lost(options.get("mean", "free"))
 
     def enough(n: int) -> Power | None:
