@@ -43,6 +43,9 @@ if TYPE_CHECKING:
     from kronfit.matrix.hypothesis.power import Power as Power
     from kronfit.matrix.hypothesis.power import power as power
     from kronfit.matrix.hypothesis.power import samples_for_power as samples_for_power
+    from kronfit.matrix.hypothesis.separability import (
+        separability_departure as separability_departure,
+    )
     from kronfit.matrix.hypothesis.separability import test_separability as test_separability
     from kronfit.matrix.hypothesis.square import test_square as test_square
     from kronfit.matrix.hypothesis.subsets import NoTestError as NoTestError
@@ -87,7 +90,7 @@ _EXPORTS = {
     "matrix.estimate": ["Estimate"],
     "matrix.hypothesis.factor": ["test_factor"],
     "matrix.hypothesis.power": ["Power", "power", "samples_for_power"],
-    "matrix.hypothesis.separability": ["test_separability"],
+    "matrix.hypothesis.separability": ["separability_departure", "test_separability"],
     "matrix.hypothesis.square": ["test_square"],
     "matrix.hypothesis.subsets": ["NoTestError"],
     "matrix.likelihood": ["log_likelihood", "profile_log_likelihood"],

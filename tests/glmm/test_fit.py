@@ -15,7 +15,7 @@ from kronfit.glmm.priors import Prior
 from kronfit.glmm.solvers import choose, iterative
 from kronfit.kernels.parameter import Between, Decay, Parameter, Positive
 
-DATA = survey()
+DATA, ZEROS = survey(), survey(Intercept=0.0, range=0.5)
 NEW = DATA[:40].assign(x=DATA.x[:40] + 0.03, time=DATA.time[:40] % 3 + 10)
 
 
@@ -215,7 +215,7 @@ def test_terms_add_up_to_the_linear_predictor():
 
 
 def hurdle():
-    data = DATA.assign(r=DATA.r * np.random.default_rng(0).lognormal(0, 0.3, len(DATA)), area=2.0)
+    data = ZEROS.assign(r=ZEROS.r * np.random.default_rng(0).lognormal(0, 0.3, len(DATA)), area=2.0)
     return kf.glmm(USUAL + " + offset(log(area))", data, "delta_lognormal")
 
 
@@ -249,9 +249,9 @@ def test_exceedance_of_the_mean(fit):
 
 def test_a_hurdle_is_two_fits():
     found = hurdle()
-    presence = kf.glmm(USUAL.replace("r ~", "I(r > 0) ~"), DATA, "binomial")
+    presence = kf.glmm(USUAL.replace("r ~", "I(r > 0) ~"), ZEROS, "binomial")
     assert found.parts.presence.loglik == pytest.approx(presence.loglik)
-    assert found.parts.positive.n_obs == (DATA.r > 0).sum()
+    assert found.parts.positive.n_obs == (ZEROS.r > 0).sum()
     own = kf.glmm(["r ~ z", "r ~ iid(site)"], DATA, "delta_gamma")
     assert list(own.coef.index) == [
         ("presence", "Intercept"),

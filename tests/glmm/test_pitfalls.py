@@ -187,6 +187,26 @@ def test_rho_at_one():
     )
 
 
+def test_a_false_peak_of_the_laplace_approximation_is_never_returned():
+    """With mostly ones it has a peak at a variance in the thousands; the likelihood has none."""
+    outcomes = []
+    for seed in range(6):
+        data = survey("binomial", seed=seed, Intercept=2.5, variance=2, range=0.1, rho=0.3)
+        try:
+            outcomes.append(value(kf.glmm(USUAL, data, "binomial"), "variance"))
+        except kf.ConvergenceError as error:
+            assert "ran away" in str(error)
+            outcomes.append(
+                value(kf.glmm(USUAL, data, "binomial", priors={"variance": (1, 0.01)}), "variance")
+            )
+    assert max(outcomes) < 10
+
+
+def test_very_sparse_counts_fail_the_check():
+    result = poisson(survey(Intercept=-4, variance=4, range=0.05, rho=0.3))
+    assert "laplace" in [finding.name for finding in result.check().failures]
+
+
 def test_no_convergence_is_an_error(monkeypatch):
     monkeypatch.setattr(optimise, "MAX_STEPS", 2)
     with pytest.raises(kf.ConvergenceError, match="still climbing") as caught:

@@ -17,7 +17,14 @@ if TYPE_CHECKING:
     from kronfit.glmm.fit import Fit
 
 NEAR = 4.0  # on the working scale: this close to a bound, a flat parameter counts as on it
+STRAINED = 0.15  # see `Point.strain`; real survey and disease data give less than half of this
 KNOT_SHIFT = 0.5  # in standard errors
+
+_STRAIN = (
+    "The random effects' posterior is far from normal, as it is for very sparse counts, so the "
+    "variances and the intercept may be badly biased. Pool the rows into larger areas or periods, "
+    "or give the variances priors."
+)
 
 
 class Finding(NamedTuple):
@@ -55,6 +62,7 @@ def check(fit: "Fit") -> Checks:
     for name, faults, fine in (
         ("curvature", ridge, "The likelihood curves down in every direction that is free."),
         ("boundary", boundary, "No parameter is at a boundary."),
+        ("laplace", [_STRAIN] * (fit.optimum.strain > STRAINED), "The posterior is near normal."),
         ("range", list(_ranges(fit)), "The sites can identify every range."),
     ):
         findings += [Finding(name, False, fault) for fault in faults] or [Finding(name, True, fine)]

@@ -19,7 +19,7 @@ from kronfit.arrays import Array
 from kronfit.glmm.families.base import Slopes
 from kronfit.glmm.model import Model
 from kronfit.glmm.solvers.augmented import LowRank
-from kronfit.glmm.solvers.base import Posterior
+from kronfit.glmm.solvers.base import Need, Posterior
 from kronfit.linalg.blas import inner, matmul
 
 SETTLED = 1e-5  # the mismatch of weights, in units of log-likelihood, that a final answer may have
@@ -57,6 +57,9 @@ class Point:
     u: Array
     log_prior: float = 0.0
     error: float = 0.0
+    #: The squared shift from the mode to the mean, in posterior standard deviations, for each
+    #: effective parameter. It is near 0 where the posterior is close to normal.
+    strain: float = 0.0
     information: Array = field(init=False)
     tangent: Array = field(init=False)
     #: The weights and log-determinant of the random terms alone.
@@ -103,7 +106,7 @@ class Conditional:
         if model.family.quadratic:
             slopes = self.slopes(self.fixed)
             posterior = self.condition(slopes.weight)
-            f = posterior.solve(slopes.score[None], "mode")[0]
+            f = posterior.solve(slopes.score[None], Need("mode", 1e-9))[0]
             slopes = Slopes(slopes.score - slopes.weight * f, *slopes[1:])
             eta = self.fixed + f
             return Mode(eta, eta, f, slopes.score, slopes, posterior, 0.0)
@@ -151,7 +154,7 @@ class _Search:
         self.stuck, self.mismatch = False, math.inf
         for _ in range(steps):
             rhs = weights * self.f + self.slopes.score
-            f = posterior.solve(rhs[None], "step")[0]
+            f = posterior.solve(rhs[None], Need("mode", 1e-9, 1e-2 if steps > 1 else 1e-3))[0]
             a, change = rhs - weights * f, f - self.f
             size = inner(change * scale, change)
             if not np.abs(change).max() < 0.1 * model.unit and steps > 1:
@@ -166,7 +169,9 @@ class _Search:
                 return True
             if self.stuck or size > 0.4 * last:
                 return size < 1e3 * finest
-            if self.mismatch > tolerance and size < 1e-3 * self.mismatch:
+            if self.mismatch > tolerance and (
+                size < 1e-3 * self.mismatch or not model.solver.exact
+            ):
                 break
             last = size
         return False
@@ -234,7 +239,10 @@ class Laplace:
             forces.append(-0.5 * variances * mode.slopes.weight_slope)
         block = np.reshape(forces, (-1, model.n))
         del forces
-        moves = posterior.solve(block, "slopes") if len(block) else block
+        # The last row enters the gradient. The others only steer, unless the family is quadratic.
+        accuracy = np.full(len(block), 1e-6 if family.quadratic else 2e-4)
+        accuracy[-1:] = 1e-5 if curvature and not family.quadratic else 1e-6
+        moves = posterior.solve(block, Need("slopes", accuracy)) if len(block) else block
         skew = np.zeros(model.n) if family.quadratic else moves[-1]
         u = skew if family.quadratic else block[-1] - weights * skew
 
@@ -264,6 +272,8 @@ class Laplace:
             posterior.base if problem.reml and isinstance(posterior, LowRank) else posterior
         )
         point.main_logdet = weights, random_terms.logdet()
+        if not family.quadratic:
+            point.strain = inner(block[-1], skew) / max(inner(np.abs(weights), variances), 1.0)
         point.error = 0.5 * posterior.logdet_error()
         if curvature:
             count = len(gradient)

@@ -22,22 +22,34 @@ def maximise(model: Model, warm: tuple[Array, Array | None] | None, errors: bool
         if warm is not None:
             with suppress(ConvergenceError):  # a start can be worse than none
                 return _search(model, *warm, errors, report)
-        try:
-            best = _search(model, default, None, errors, report)
-        except ConvergenceError as error:
-            # With small variances the mode is near the fit of the fixed effects, and so exists.
-            small = default.copy()
-            small[_positions(model, [grid.slot for grid in model.grids])] -= 4.0
-            try:
-                best = _search(model, small, None, errors, report)
-            except ConvergenceError:
-                raise error from None
+        best = _first_peak(model, default, errors, report)
         for start in _second_starts(model, best, default):
             with suppress(ConvergenceError):
                 other = _search(model, start, best.eta, False, report)
                 if other.loglik + other.log_prior > best.loglik + best.log_prior + 1e-4:
                     best = _search(model, other.x, other.eta, errors, report)
     return best
+
+
+def _first_peak(model: Model, default: Array, errors: bool, report: Progress) -> Optimum:
+    try:
+        return _search(model, default, None, errors, report)
+    except ConvergenceError:
+        # Smaller and smoother fields have a mode near the fit of the fixed effects, and a
+        # posterior that is nearer to normal.
+        for longer in (0.0, 2.0) if model.grids else ():
+            x = default.copy()
+            x[_positions(model, [grid.slot for grid in model.grids])] -= 4.0 - longer
+            x[_positions(model, [slot for grid in model.grids for slot in grid.slots[1:]])] += (
+                longer
+            )
+            with suppress(ConvergenceError):
+                return _search(model, _within(model, x), None, errors, report)
+        raise
+
+
+def _within(model: Model, x: Array) -> Array:
+    return np.r_[x[: model.p], model.working(model.natural(x))[model.p :]]
 
 
 def _positions(model: Model, slots: list[int]) -> list[int]:
@@ -59,7 +71,7 @@ def _second_starts(model: Model, first: Optimum, default: Array) -> Iterator[Arr
         reset += [j for own, _ in lost for j in own]
         x[reset] = default[reset]
         x[[j for _, shape in lost for j in shape]] += shift
-        yield np.r_[x[: model.p], model.working(model.natural(x))[model.p :]]
+        yield _within(model, x)
 
 
 def _search(model: Model, x: Array, eta: Array | None, errors: bool, report: Progress) -> Optimum:

@@ -17,6 +17,7 @@ from kronfit.progress import Progress
 
 MAX_STEPS = 300
 REACH = 1.5  # the longest first step of a working parameter
+BROKEN = 1.0  # the strain past which the Laplace approximation has peaks that are not real
 FLAT = 2e-3  # curvature below which the data say nothing: a standard error of 22 on a log scale
 
 
@@ -45,6 +46,7 @@ class Optimum:
     gain: float
     eta: Array
     trace: list[Step]
+    strain: float = 0.0
 
 
 def _positive(matrix: Array) -> Array:
@@ -86,6 +88,7 @@ class Search:
         self.low[: self.p], self.high[: self.p] = -np.inf, np.inf
         self.start = start[skip:]
         self.trace: list[Step] = []
+        self.variances_held = all(grid.slot in model.held for grid in model.grids)
 
     def run(self, eta: Array | None, errors: bool) -> Optimum:
         self.hurry(True)
@@ -195,6 +198,13 @@ class Search:
                 rise = (slope + length * (step @ trial.gradient)) / 2
             if rise > -slack or trusted or not step.any():
                 self.point = trial
+                if trial.strain > max(BROKEN, point.strain) and not self.variances_held:
+                    self.fail(
+                        "a variance ran away to where the Laplace approximation does not hold",
+                        "That happens when single rows, such as 0/1 values, have random effects "
+                        "nearly to themselves. Hold the variance or the range fixed, give them "
+                        'priors, as in priors={"variance": (1, 0.01)}, or pool the rows.',
+                    )
                 return length
             length *= float(np.clip(slope / (2 * (slope - rise)), 0.1, 0.5))
         if not step.any():
@@ -289,7 +299,16 @@ class Search:
             else covariance[:, :0]
         )
         return Optimum(
-            x, loglik, log_prior, point.error, spread, undetermined, gain, eta, self.trace
+            x,
+            loglik,
+            log_prior,
+            point.error,
+            spread,
+            undetermined,
+            gain,
+            eta,
+            self.trace,
+            point.strain,
         )
 
     def refuse_confounding(self) -> None:
@@ -310,21 +329,21 @@ class Search:
                 "add repeated rows."
             )
 
-    def fail(self, cause: str) -> NoReturn:
+    def fail(self, cause: str, why: str | None = None) -> NoReturn:
         model, x = self.model, getattr(self, "point", None)
         theta = model.natural(self.start if x is None else x.x)
         values = {model.name(slot): float(theta[slot]) for slot in model.free}
         last = "; ".join(f"{name} = {value:.4g}" for name, value in values.items())
         family = model.family
-        why = (
-            "The data probably cannot support this model: try fewer random terms, "
-            "a parameter held fixed, or priors."
-        )
-        if family.link != (usual := get_family(family.name).link):
+        if why is None and family.link != (usual := get_family(family.name).link):
             why = (
                 f"Under the {family.link} link the mean has probably reached the edge of its "
                 f"range: try the {usual} link."
             )
+        why = why or (
+            "The data probably cannot support this model: try fewer random terms, "
+            "a parameter held fixed, or priors."
+        )
         raise ConvergenceError(
             f"The fit did not converge: {cause}. {why} Last values: {last or 'none'}.",
             {"params": values, "trace": self.trace},

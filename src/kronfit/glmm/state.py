@@ -5,6 +5,7 @@ depend on how the search is parameterised. Restoring reads the data again and ch
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,7 @@ def to_state(fit: Result) -> dict[str, Any]:
         "part": fit.part,
         "reml": fit.reml,
         "solver": fit.solver if model.grids else "auto",
+        "forced": model.options.solver != "auto",
         "fixed": dict(model.options.fixed),
         "priors": {name: list(prior) for name, prior in model.options.priors.items()},
         "knots": dict(model.knots),
@@ -88,6 +90,8 @@ def _restore(state: Mapping[str, Any], objects: Any) -> Fit:
         **{name: state[name] for name in ("reml", "solver", "fixed", "priors", "knots", "seed")}
     )
     model = Model(design, rows_of(part, design, rows), family, options)
+    # Answers come from the solver that made the fit. A refit chooses anew, unless it was forced.
+    model.options = replace(options, solver=options.solver if state.get("forced") else "auto")
 
     parameters, order = state["parameters"], list(state["parameters"])
     position = [order.index(model.name(slot)) for slot in model.free]
@@ -109,6 +113,7 @@ def _restore(state: Mapping[str, Any], objects: Any) -> Fit:
         raise InputError("The saved fit is damaged: it holds values that are not finite.")
     fit = Fit(model, Optimum(x, loglik, prior, error, spread, undetermined, gain, eta, trace), part)
     _verify(fit)
+    fit.optimum = replace(fit.optimum, strain=fit.latent.point.strain)
     return fit
 
 

@@ -12,7 +12,7 @@ from scipy.linalg import block_diag
 
 from kronfit.arrays import Array
 from kronfit.glmm.grid import Field, Grid
-from kronfit.glmm.solvers.base import Cost, Posterior, Solver, Sweep, seconds
+from kronfit.glmm.solvers.base import PLAIN, Cost, Need, Posterior, Solver, Sweep, seconds
 from kronfit.glmm.targets import Target, blocks, cross_matrix, cross_rows, prior_variance
 from kronfit.linalg.blas import inner, matmul
 from kronfit.linalg.symmetric import cholesky, invert_triangle, root
@@ -32,7 +32,7 @@ class NoField(Solver, Posterior):
     def logdet(self) -> float:
         return 0.0
 
-    def solve(self, block: Array, like: str | None = None) -> Array:
+    def solve(self, block: Array, need: Need = PLAIN) -> Array:
         return np.zeros_like(block)
 
     def sweep(self, parameters: int) -> Sweep:
@@ -69,7 +69,7 @@ class LowRank(Posterior):
 
     def __init__(self, base: Posterior, columns: Array) -> None:
         self.base, self.weights, self.fields = base, base.weights, base.fields
-        self._moved = columns - base.solve(columns * self.weights, "columns")
+        self._moved = columns - base.solve(columns * self.weights, Need("columns", 1e-9))
         self._information = self._project(columns, self._moved * self.weights)
         system, spread = self._system()
         lower = cholesky(system)
@@ -94,8 +94,8 @@ class LowRank(Posterior):
         """The columns' coefficients within `solve(block)`."""
         return matmul(matmul(block, self._gain.T), self.half)
 
-    def solve(self, block: Array, like: str | None = None) -> Array:
-        return self.base.solve(block, like) + matmul(matmul(block, self._gain.T), self._gain)
+    def solve(self, block: Array, need: Need = PLAIN) -> Array:
+        return self.base.solve(block, need) + matmul(matmul(block, self._gain.T), self._gain)
 
     def sweep(self, parameters: int) -> Sweep:
         variances, gradient = self.base.sweep(parameters)

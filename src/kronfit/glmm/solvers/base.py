@@ -23,6 +23,21 @@ class Sweep(NamedTuple):
     gradient: Array
 
 
+class Need(NamedTuple):
+    """What the caller of a solve needs. Only an iterative solver looks at it.
+
+    It starts from the last answer to the same `key`. It stops when each residual is `accuracy`
+    times its right-hand side, or `reduction` times what it was at the start.
+    """
+
+    key: str | None = None
+    accuracy: float | Array = 1e-5
+    reduction: float = 0.0
+
+
+PLAIN = Need()
+
+
 class Posterior(ABC):
     """The factorisation for one set of parameters and weights.
 
@@ -41,12 +56,8 @@ class Posterior(ABC):
         return 0.0
 
     @abstractmethod
-    def solve(self, block: Array, like: str | None = None) -> Array:
-        """V b for each vector b.
-
-        Calls with the same `like` have similar answers: an iterative solver starts from the last.
-        It takes "step" as one step of an outer iteration, and "slopes" as wanting five digits.
-        """
+    def solve(self, block: Array, need: Need = PLAIN) -> Array:
+        """V b for each vector b."""
 
     @abstractmethod
     def sweep(self, parameters: int) -> Sweep: ...

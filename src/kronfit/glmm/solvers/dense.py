@@ -8,7 +8,9 @@ import numpy as np
 from kronfit.arrays import Array
 from kronfit.glmm.grid import Field, Grid, Projection
 from kronfit.glmm.solvers.base import (
+    PLAIN,
     Cost,
+    Need,
     Posterior,
     Solver,
     Sweep,
@@ -109,7 +111,7 @@ class DensePosterior(Posterior):
     def logdet(self) -> float:
         return self._logdet
 
-    def solve(self, block: Array, like: str | None = None) -> Array:
+    def solve(self, block: Array, need: Need = PLAIN) -> Array:
         x = matmul(self._cells.scatter(block), self._prior)
         if self._lower is None:
             x = matmul(x, self._inverse)

@@ -13,7 +13,7 @@ import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.glmm.grid import Grid
-from kronfit.glmm.solvers.base import Cost, Posterior, Solver, Sweep, seconds
+from kronfit.glmm.solvers.base import PLAIN, Cost, Need, Posterior, Solver, Sweep, seconds
 from kronfit.glmm.solvers.modes import Modes, margins
 from kronfit.glmm.solvers.spectral import Spectral
 from kronfit.glmm.targets import Target, blocks, cross_cells, prior_variance
@@ -50,7 +50,7 @@ class Iterative(Solver):
     @staticmethod
     def cost(grids: Sequence[Grid], columns: int) -> Cost:
         cells = sum(grid.size for grid in grids)
-        steps = 5 * len(grids) * (probe_count(cells) / 4 + columns)
+        steps = 5 * len(grids) * (probe_count(cells) / 2 + columns)
         parts = [Spectral.cost(grid, steps) for grid in grids]
         memory = sum(part.memory for part in parts) + 8 * cells * (20 + 3 * columns) + 4e8
         return Cost(sum(part.seconds for part in parts) + seconds(calls=2e4), memory)
@@ -113,22 +113,20 @@ class IterativePosterior(Posterior):
         result += z
         return result
 
-    def solve(self, block: Array, like: str | None = None) -> Array:
+    def solve(self, block: Array, need: Need = PLAIN) -> Array:
         solver, result = self._solver, np.empty_like(block)
         for part in blocks(len(block), solver.size):
-            key = f"{like} {len(block)} {part.start}"
+            key = f"{need.key} {len(block)} {part.start}"
             rhs = self._whiten([p.scatter(block[part]) for p in self._projections])
-            rough = like is None or (like == "slopes" and len(block) > 1)
-            goal = (1e-5 if rough else 1e-6 if like == "slopes" else 1e-9) * _norms(rhs)
+            goal = np.broadcast_to(need.accuracy, len(block))[part] * _norms(rhs)
             z, residual = np.zeros_like(rhs), rhs
-            if like and key in solver.solutions:
+            if need.key and key in solver.solutions:
                 pairs = zip(self._modes, solver.solutions.pop(key), strict=True)
                 z = _join([m.uncolour(x) for m, x in pairs])
                 residual = rhs - self._apply(z)
                 worse = _norms(residual) > _norms(rhs)
                 z[worse], residual[worse] = 0.0, rhs[worse]
-            if like == "step":
-                goal = np.maximum(goal, 1e-3 * _norms(residual))
+            goal = np.maximum(goal, need.reduction * _norms(residual))
             floor = 1e-5 if solver.dtype == np.float32 else 1e-12
             for _ in range(10):  # refinement, since the steps may be in single precision
                 size = np.maximum(_norms(residual), 1e-300)
@@ -139,7 +137,7 @@ class IterativePosterior(Posterior):
                     break
                 residual = rhs - self._apply(z)
             cells = self._colour(z)
-            if like:
+            if need.key:
                 solver.solutions[key] = cells
             result[part] = self._rows(cells)
         return result

@@ -11,7 +11,7 @@ from scipy.linalg import block_diag
 
 from kronfit.arrays import Array
 from kronfit.glmm.grid import Field, Grid
-from kronfit.glmm.solvers.base import Cost, Posterior, Solver, Sweep, seconds
+from kronfit.glmm.solvers.base import PLAIN, Cost, Need, Posterior, Solver, Sweep, seconds
 from kronfit.glmm.solvers.observations import Coupled, Diagonal, Observations, stacked_projection
 from kronfit.glmm.targets import Target, blocks, prior_variance
 from kronfit.linalg.blas import matmul, product_for, routine
@@ -96,7 +96,7 @@ class MarkovPosterior(Posterior):
     def logdet(self) -> float:
         return self._seen.logdet
 
-    def solve(self, block: Array, like: str | None = None) -> Array:
+    def solve(self, block: Array, need: Need = PLAIN) -> Array:
         cells = self._projection.scatter(block).reshape(len(block), self._times, self._states)
         b = np.ascontiguousarray(cells.transpose(1, 0, 2))
         x, carried = np.empty_like(b), np.zeros_like(b[0])

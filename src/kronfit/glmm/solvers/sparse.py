@@ -15,7 +15,7 @@ from scipy.sparse import csgraph
 
 from kronfit.arrays import Array
 from kronfit.glmm.grid import Field, Grid
-from kronfit.glmm.solvers.base import Cost, Posterior, Solver, Sweep, seconds
+from kronfit.glmm.solvers.base import PLAIN, Cost, Need, Posterior, Solver, Sweep, seconds
 from kronfit.glmm.solvers.precision import Bridge, add_time_gradient, tridiagonal
 from kronfit.glmm.targets import Target
 from kronfit.kernels.factor import LARGE
@@ -183,7 +183,7 @@ class SparsePosterior(Posterior):
         in_time = float(np.log(field.variance * field.chain.innovation).sum())
         return self._posterior.logdet - times * self._prior.logdet + areas * in_time
 
-    def solve(self, block: Array, like: str | None = None) -> Array:
+    def solve(self, block: Array, need: Need = PLAIN) -> Array:
         x = self._posterior.solve(self.fields[0].scatter(block).transpose(0, 2, 1))
         return self._projection.gather(x.transpose(0, 2, 1))
 

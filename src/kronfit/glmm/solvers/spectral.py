@@ -9,7 +9,7 @@ import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.glmm.grid import Grid
-from kronfit.glmm.solvers.base import Cost, Posterior, Solver, Sweep, seconds
+from kronfit.glmm.solvers.base import PLAIN, Cost, Need, Posterior, Solver, Sweep, seconds
 from kronfit.glmm.solvers.modes import Modes, margins, outer
 from kronfit.glmm.targets import Target, blocks, prior_variance
 
@@ -59,7 +59,7 @@ class SpectralPosterior(Posterior):
     def logdet(self) -> float:
         return self._modes.logdet
 
-    def solve(self, block: Array, like: str | None = None) -> Array:
+    def solve(self, block: Array, need: Need = PLAIN) -> Array:
         result = np.empty_like(block)
         for part in blocks(len(block), self._projection.size):
             whitened = self._modes.whiten(self._projection.scatter(block[part]))

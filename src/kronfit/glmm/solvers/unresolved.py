@@ -9,7 +9,7 @@ import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.glmm.grid import Field
-from kronfit.glmm.solvers.base import Posterior, Solver, Sweep
+from kronfit.glmm.solvers.base import PLAIN, Need, Posterior, Solver, Sweep
 from kronfit.glmm.targets import Target
 from kronfit.kernels.base import Stationary
 
@@ -70,8 +70,8 @@ class UnresolvedPosterior(Posterior):
     def logdet_error(self) -> float:
         return self._base.logdet_error()
 
-    def solve(self, block: Array, like: str | None = None) -> Array:
-        return self._kept * (self._noise * block + self._base.solve(self._kept * block, like))
+    def solve(self, block: Array, need: Need = PLAIN) -> Array:
+        return self._kept * (self._noise * block + self._base.solve(self._kept * block, need))
 
     def sweep(self, parameters: int) -> Sweep:
         variances, gradient = self._base.sweep(parameters)
