@@ -10,9 +10,10 @@ from glmm_cases import USUAL, model_of, survey
 from scipy import integrate, stats
 
 import kronfit as kf
+from kronfit.glmm import optimise
 from kronfit.glmm.laplace import Laplace
 from kronfit.glmm.priors import Prior
-from kronfit.glmm.solvers import choose, iterative
+from kronfit.glmm.solvers import choose, iterative, markov
 from kronfit.kernels.parameter import Between, Decay, Parameter, Positive
 
 DATA, ZEROS = survey(), survey(Intercept=0.0, range=0.5)
@@ -315,3 +316,15 @@ def test_a_fit_can_be_sent_to_a_worker(fit):
 def test_bad_options(options):
     with pytest.raises(kf.InputError):
         kf.glmm(USUAL, DATA, "poisson", **options)
+
+
+@pytest.mark.parametrize("intercept", [0.0, 9.0])
+def test_single_precision_changes_no_answer(intercept, monkeypatch):
+    """Large counts lose too many digits in it, and must fall back to double precision."""
+    data = survey(Intercept=intercept)
+    double = kf.glmm(USUAL, data, "poisson")
+    monkeypatch.setattr(markov, "SINGLE_FROM", 1)
+    monkeypatch.setattr(optimise, "COSTLY", 0)
+    single = kf.glmm(USUAL, data, "poisson")
+    assert single.loglik == pytest.approx(double.loglik, abs=1e-5)
+    np.testing.assert_allclose(estimates(single), estimates(double), rtol=5e-3, atol=1e-4)

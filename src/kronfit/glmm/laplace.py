@@ -100,6 +100,18 @@ class Conditional:
         posterior = self.model.solver.condition(self.theta, weights)
         return LowRank(posterior, self.model.basis) if self.reml else posterior
 
+    def _guess(self) -> Array:
+        """The mode that each row would have if its random part were its own."""
+        model, f = self.model, np.zeros_like(self.fixed)
+        if not model.grids:
+            return self.fixed
+        precision = 1 / model.unit**2
+        for _ in range(4):
+            eta = self.fixed + f
+            step = (self.slopes(eta).score - precision * f) / (self.information(eta) + precision)
+            f += np.clip(np.nan_to_num(step), -model.unit, model.unit)
+        return self.fixed + f
+
     def mode(self, eta: Array | None, tolerance: float, anchor: Array | None = None) -> Mode:
         """The mode, from the guess `eta`, with weights that match it to `tolerance`."""
         model = self.model
@@ -111,7 +123,7 @@ class Conditional:
             eta = self.fixed + f
             return Mode(eta, eta, f, slopes.score, slopes, posterior, 0.0)
         steer = eta is None
-        search = _Search(self, self.fixed if eta is None else eta)
+        search = _Search(self, self._guess() if eta is None else eta)
         for _ in range(100):
             at = search.eta if anchor is None else anchor
             weights = (search.slopes if anchor is None else self.slopes(anchor)).weight

@@ -18,6 +18,8 @@ from kronfit.progress import Progress
 MAX_STEPS = 300
 REACH = 1.5  # the longest first step of a working parameter
 BROKEN = 1.0  # the strain past which the Laplace approximation has peaks that are not real
+COSTLY = 4e8  # the work of a pass from which differences are tried in single precision
+ROUNDING = 5e-3  # the share of a difference that single precision may get wrong
 FLAT = 2e-3  # curvature below which the data say nothing: a standard error of 22 on a log scale
 
 
@@ -88,6 +90,7 @@ class Search:
         self.low[: self.p], self.high[: self.p] = -np.inf, np.inf
         self.start = start[skip:]
         self.trace: list[Step] = []
+        self.blur = 0.0  # what rounding may have done to the current point's value
         self.variances_held = all(grid.slot in model.held for grid in model.grids)
 
     def run(self, eta: Array | None, errors: bool) -> Optimum:
@@ -122,9 +125,8 @@ class Search:
         return self.model.solver.exact
 
     def hurry(self, rough: bool) -> None:
-        """Far from the peak, and for differences, a few Monte Carlo probes are enough."""
-        self.rough = rough and not self.exact
-        self.model.solver.hurry(self.rough)
+        """Far from the peak, and for differences, few probes or single precision are enough."""
+        self.rough = self.model.solver.hurry(rough and not (self.exact and self.objective.reml))
 
     def climb(self, hessian: Array | None) -> Array:
         """Step until little is left to gain, and return the step that was not taken."""
@@ -160,10 +162,13 @@ class Search:
                     return step * small
                 step *= small
             first, was_rough = False, self.rough
-            self.hurry(self.rough and gain > 3)
-            length = self.advance(step, gain, was_rough != self.rough)
+            self.hurry(self.rough and gain > (0.1 if self.exact else 3))
+            length = self.advance(step, gain, was_rough != self.rough and not self.exact)
             if not length:
-                if pairs or hessian is not None:
+                if self.rough:
+                    self.hurry(False)
+                    self.advance(0 * step, gain)
+                elif pairs or hessian is not None:
                     pairs, hessian = [], None
                 elif point.mismatch > SETTLED:
                     self.advance(0 * step, 0.0)
@@ -174,7 +179,7 @@ class Search:
             grown = np.where(capped & (step * last > 0), 2 * reach, np.where(capped, reach, REACH))
             reach = grown if length == 1 else np.maximum(np.minimum(reach, REACH) * length, 0.1)
             last = step
-            if was_rough != self.rough:
+            if was_rough != self.rough and not self.exact:
                 continue  # the gradients differ by their noise too
             if length * longest < 0.8:
                 pairs = [*pairs[-2 * len(step) :], (taken, point.gradient - self.point.gradient)]
@@ -193,11 +198,11 @@ class Search:
                 length *= 0.3
                 continue
             rise, slope = trial.value - point.value, length * (step @ point.gradient)
-            slack = point.mismatch + trial.mismatch + 1e-8 + 1e-11 * abs(point.value)
+            slack = self.blur + point.mismatch + trial.mismatch + 1e-8 + 1e-11 * abs(point.value)
             if not self.exact and abs(rise) < 4 * point.error + 1:  # the gradients are less noisy
                 rise = (slope + length * (step @ trial.gradient)) / 2
             if rise > -slack or trusted or not step.any():
-                self.point = trial
+                self.point, self.blur = trial, self.rough * 1e-6 * self.model.n
                 if trial.strain > max(BROKEN, point.strain) and not self.variances_held:
                     self.fail(
                         "a variance ran away to where the Laplace approximation does not hold",
@@ -215,14 +220,21 @@ class Search:
         """Minus the Hessian, by forward differences of the gradient."""
         point, p = self.point, self.p
         spread = 1 / np.sqrt(np.maximum(point.information.diagonal(), 1e-12))
-        steps = (
-            np.clip(1e-3 * spread, 2e-5, 1e-3) if self.exact else np.clip(spread / 4, 2e-3, 0.02)
-        )
-        steps = np.where(point.x + steps > self.high, -steps, steps)
         known = p if self.model.family.quadratic else 0
-        hessian = point.information.copy()
-        self.hurry(True)
-        base = self.objective.gradient_beside(point.x, point) if self.rough else point.gradient
+        hessian, base = point.information.copy(), point.gradient
+        steps = np.clip(1e-3 * spread, 2e-5, 1e-3)
+        costly = self.model.solver.order**2 * self.model.n > COSTLY and len(steps) > known + 2
+        self.hurry(costly or not self.exact)
+        if self.rough and self.exact:
+            wider = np.clip(0.05 * spread, 1e-4, 4e-3)
+            rounded = self.objective.gradient_beside(point.x, point)
+            error = np.abs((rounded - base) * spread).max()
+            self.hurry(bool(error < ROUNDING * (wider / spread).min()))
+            steps, base = (wider, rounded) if self.rough else (steps, base)
+        elif not self.exact:
+            steps = np.clip(spread / 4, 2e-3, 0.02)
+            base = self.objective.gradient_beside(point.x, point) if self.rough else base
+        steps = np.where(point.x + steps > self.high, -steps, steps)
         for j in range(known, len(steps)):
             x = point.x.copy()
             x[j] += steps[j]

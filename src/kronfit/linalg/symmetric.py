@@ -5,8 +5,6 @@ import numpy as np
 from kronfit.arrays import Array
 from kronfit.linalg.blas import routine
 
-_potrf, _trtri, _trmm, _lauum = (routine(name) for name in ("potrf", "trtri", "trmm", "lauum"))
-
 
 def invert_triangle(lower: Array) -> Array:
     """The inverse of a lower triangle, which may be overwritten.
@@ -15,17 +13,18 @@ def invert_triangle(lower: Array) -> Array:
     """
     half = len(lower) // 2
     if half <= 32:
-        return _trtri(lower, 1, 0, 1)[0]
+        return routine("trtri", lower.dtype)(lower, 1, 0, 1)[0]
     top = lower[:half, :half] = invert_triangle(lower[:half, :half])
     bottom = lower[half:, half:] = invert_triangle(lower[half:, half:])
-    corner = _trmm(-1.0, top, lower[half:, :half], 1, 1)
-    lower[half:, :half] = _trmm(1.0, bottom, corner, 0, 1, 0, 0, 1)
+    trmm = routine("trmm", lower.dtype)
+    corner = trmm(-1.0, top, lower[half:, :half], 1, 1)
+    lower[half:, :half] = trmm(1.0, bottom, corner, 0, 1, 0, 0, 1)
     return lower
 
 
 def cholesky(matrix: Array) -> Array:
     """The lower Cholesky factor. A matrix in Fortran order is overwritten."""
-    lower, info = _potrf(matrix, 1, 1, 1)
+    lower, info = routine("potrf", matrix.dtype)(matrix, 1, 1, 1)
     if info:
         raise np.linalg.LinAlgError("the matrix is not positive definite")
     return lower
@@ -33,7 +32,7 @@ def cholesky(matrix: Array) -> Array:
 
 def invert_factored(lower: Array) -> Array:
     """The inverse of a matrix from its Cholesky factor, which is overwritten."""
-    return _mirror(_lauum(invert_triangle(lower), 1, 1)[0])
+    return _mirror(routine("lauum", lower.dtype)(invert_triangle(lower), 1, 1)[0])
 
 
 def invert(matrix: Array) -> tuple[Array, float]:

@@ -97,13 +97,14 @@ class Solver(ABC):
     @abstractmethod
     def condition(self, theta: Array, weights: Array) -> Posterior: ...
 
-    def hurry(self, rough: bool) -> None:  # noqa: B027
-        """Whether later posteriors may have a larger Monte Carlo error, to save time."""
+    def hurry(self, rough: bool) -> bool:
+        """Allow later posteriors a larger error, to save time. Returns whether that does."""
+        return False
 
 
 def noise_of(weights: Array, variance: float) -> Array:
     """1 / weight. A cell with no weight gets a noise so large that it changes no digit."""
-    floor = 1e-20 / variance
+    floor = (1e-8 if weights.dtype == np.float32 else 1e-20) / variance
     return 1 / np.where(np.abs(weights) < floor, floor, weights)
 
 

@@ -43,9 +43,10 @@ class Iterative(Solver):
         self._scales: dict[tuple[int, int], Array] = {}
         self.hurry(False)
 
-    def hurry(self, rough: bool) -> None:
+    def hurry(self, rough: bool) -> bool:
         full = probe_count(self.size)
         self.probes = int(np.clip(2e5 / self.size, 2, full)) if rough else full
+        return self.probes < full
 
     @staticmethod
     def cost(grids: Sequence[Grid], columns: int) -> Cost:

@@ -16,7 +16,7 @@ from kronfit.glmm.solvers.observations import Coupled, Diagonal, Observations, s
 from kronfit.glmm.targets import Target, blocks, prior_variance
 from kronfit.linalg.blas import matmul, product_for, routine
 
-_axpy, _dot = routine("axpy"), routine("dot")
+SINGLE_FROM = 80  # states, from which rough steps gain from single precision
 
 
 class Markov(Solver):
@@ -25,6 +25,11 @@ class Markov(Solver):
     def __init__(self, grids: Sequence[Grid]) -> None:
         self.grids, self.projection = grids, stacked_projection(grids)
         self.order = sum(grid.section for grid in grids)
+        self._single, self._suited = False, len(self.projection.index) == 1
+
+    def hurry(self, rough: bool) -> bool:
+        self._single = rough and self._suited and self.order >= SINGLE_FROM
+        return self._single
 
     @staticmethod
     def cost(grids: Sequence[Grid], columns: int) -> Cost:
@@ -36,30 +41,39 @@ class Markov(Solver):
         return Cost(time, 8 * ((times + 10) * states**2 + 4 * columns * times * states))
 
     def condition(self, theta: Array, weights: Array) -> Posterior:
-        return MarkovPosterior(self, [grid.at(theta) for grid in self.grids], weights)
+        fields = [grid.at(theta) for grid in self.grids]
+        if self._single:  # the digits lost grow with the ratio of signal to noise
+            ratio = fields[0].variance * weights.sum() / self.projection.size
+            self._single = self._suited = bool(ratio < 300 and weights.min() >= 0)
+        return MarkovPosterior(self, fields, weights, np.float32 if self._single else float)
 
     def logdet(self, theta: Array, weights: Array) -> float:
         """log det(I + K W) alone, in memory that does not grow with the number of times."""
         fields = [grid.at(theta) for grid in self.grids]
-        return MarkovPosterior(self, fields, weights, keep=1).logdet()
+        return MarkovPosterior(self, fields, weights, float, keep=1).logdet()
 
 
 def _accumulate(total: Array, scale: Any, x: Array) -> None:
     if isinstance(scale, float):
-        _axpy(x.T.reshape(-1), total.T.reshape(-1), x.size, scale)
+        routine("axpy", x.dtype)(x.T.reshape(-1), total.T.reshape(-1), x.size, scale)
     else:
         total += scale * x
 
 
 def _inner(a: Array, b: Array) -> float:
-    return _dot(a.ravel("F"), b.ravel("F"))
+    return routine("dot", a.dtype)(a.ravel("F"), b.ravel("F"))
 
 
 class MarkovPosterior(Posterior):
     """Holds the filtered covariances F[t], from which every other quantity follows."""
 
     def __init__(
-        self, solver: Markov, fields: Sequence[Field], weights: Array, keep: int | None = None
+        self,
+        solver: Markov,
+        fields: Sequence[Field],
+        weights: Array,
+        dtype: Any,
+        keep: int | None = None,
     ) -> None:
         self.fields, self.weights, self._projection = fields, weights, solver.projection
         self._times, self._states = times, states = fields[0].grid.times, solver.order
@@ -67,20 +81,22 @@ class MarkovPosterior(Posterior):
         ends = np.cumsum(sizes).tolist()
         self._spans = [slice(end - size, end) for end, size in zip(ends, sizes, strict=True)]
         sections = [field.covariance(1) for field in fields]
-        self._prior = (sections[0] if len(fields) == 1 else block_diag(*sections)).T
+        self._prior = (sections[0] if len(fields) == 1 else block_diag(*sections)).T.astype(
+            dtype, copy=False
+        )
         # By time: a float for one term, and a value for each state for several.
         self._transition, self._innovation = (
             parts[0].tolist() if len(fields) == 1 else np.repeat(np.transpose(parts), sizes, axis=1)
             for parts in zip(*(field.chain for field in fields), strict=True)
         )
         self._seen: Observations = (
-            Diagonal(self._projection, weights, times, float(self._prior.diagonal().max()))
+            Diagonal(self._projection, weights, times, self._prior)
             if len(self._projection.index) == 1
             else Coupled(self._projection, weights, times)
         )
-        store = np.empty((keep or times, states, states))
+        store = np.empty((keep or times, states, states), dtype)
         self._filtered = [store[t % len(store)].T for t in range(times)]
-        predicted = np.empty((states, states), order="F")
+        predicted = np.empty_like(self._prior, order="F")
         for t, filtered in enumerate(self._filtered):
             np.multiply(self._prior, self._innovation[t], out=predicted)
             if t:
@@ -98,7 +114,7 @@ class MarkovPosterior(Posterior):
 
     def solve(self, block: Array, need: Need = PLAIN) -> Array:
         cells = self._projection.scatter(block).reshape(len(block), self._times, self._states)
-        b = np.ascontiguousarray(cells.transpose(1, 0, 2))
+        b = np.ascontiguousarray(cells.transpose(1, 0, 2), self._prior.dtype)
         x, carried = np.empty_like(b), np.zeros_like(b[0])
         weigh, dot = self._seen.weigh, product_for(self._states)
         steps = list(zip(range(self._times), self._transition, self._filtered, b, x, strict=True))
@@ -110,11 +126,11 @@ class MarkovPosterior(Posterior):
             x_t += dot(carried, filtered)
             carried += b_t - weigh(t, x_t)
             carried *= phi
-        return self._projection.gather(x.transpose(1, 0, 2))
+        return self._projection.gather(x.transpose(1, 0, 2)).astype(float, copy=False)
 
     def _backward(self) -> Iterator[tuple[int, Array]]:
         """Each time's diagonal block of G on the states, last first. It is then overwritten."""
-        later = np.zeros((self._states, self._states), order="F")
+        later = np.zeros_like(self._prior, order="F")
         for t in reversed(range(self._times)):
             later = self._seen.smooth(t, self._filtered[t], later)
             yield t, later
@@ -136,7 +152,7 @@ class MarkovPosterior(Posterior):
         for (k, own), field in zip(spans, self.fields, strict=True):
             field.add_chain_gradient(gradient, by_transition[k], by_innovation[k])
             for slot, slope in field.matrices(1):
-                gradient[slot] = _inner(by_prior[own, own], slope.T)
+                gradient[slot] = _inner(slope.T, by_prior[own, own])
         return Sweep(self._seen.variances(), gradient)
 
     def variance_at(self, targets: Sequence[Target]) -> Array:

@@ -12,8 +12,6 @@ from kronfit.glmm.solvers.base import filtered_diagonal, noise_of
 from kronfit.linalg.blas import eigh, matmul, routine
 from kronfit.linalg.symmetric import cholesky, invert_factored, invert_indefinite
 
-_gemm = routine("gemm")
-
 
 def stacked_projection(grids: Sequence[Grid]) -> Projection:
     """The projection from (time, state), where the state lists the grids' sections in turn."""
@@ -57,13 +55,13 @@ class Observations(ABC):
 class Diagonal(Observations):
     """Each row sees one state, so an update is one inverse: F = N - N (P + N)^-1 N."""
 
-    def __init__(self, projection: Projection, weights: Array, times: int, scale: float) -> None:
-        self._squared = projection.squared
-        self._weights = self._squared.scatter(weights[None]).reshape(times, -1)
-        self._noise = noise_of(self._weights, scale)
+    def __init__(self, projection: Projection, weights: Array, times: int, prior: Array) -> None:
+        self._squared, self._gemm = projection.squared, routine("gemm", prior.dtype)
+        self._weights = self._squared.scatter(weights[None]).reshape(times, -1).astype(prior.dtype)
+        self._noise = noise_of(self._weights, float(prior.diagonal().max()))
         self._negative = (self._noise < 0).sum(axis=1).tolist()
-        self._variances = np.empty_like(self._noise)
-        self._pivots = np.ones_like(self._noise)
+        self._variances = np.empty(self._noise.shape)
+        self._pivots = np.ones(self._noise.shape)
         self._signed_logdet = 0.0
         self._stride = self._noise.shape[1] + 1
 
@@ -94,12 +92,12 @@ class Diagonal(Observations):
 
     def smooth(self, t: int, filtered: Array, later: Array) -> Array:
         weights = self._weights[t]
-        product = _gemm(1.0, later, filtered)
+        product = self._gemm(1.0, later, filtered)
         self._variances[t] = filtered.diagonal() - np.einsum("ij,ij->j", product, filtered)
         product *= weights
         later -= product
         later.T.reshape(-1)[:: self._stride] += weights  # U = M (I - F W) + W
-        product = _gemm(-1.0, filtered, later, 0.0, product, 0, 0, 1)
+        product = self._gemm(-1.0, filtered, later, 0.0, product, 0, 0, 1)
         product *= weights[:, None]
         later += product  # (I - W F) U
         return later

@@ -44,8 +44,8 @@ class Unresolved(Solver):
         self.main, self.grids = main, main.grids
         self.name, self.exact, self.order = main.name, main.exact, main.order
 
-    def hurry(self, rough: bool) -> None:
-        self.main.hurry(rough)
+    def hurry(self, rough: bool) -> bool:
+        return self.main.hurry(rough)
 
     def condition(self, theta: Array, weights: Array) -> Posterior:
         knotted = [grid for grid in self.grids if grid.interpolated]
