@@ -31,7 +31,7 @@ STUDIES = [
     ("score", "gaussian", (40, 25), 200, 50),
     ("score", "poisson", (40, 25), 200, 50),
     ("score", "binomial, 0/1", (40, 25), 200, 50),
-    ("sum", "poisson", (30, 15), 150, 50),
+    ("sum", "poisson", (30, 15), 300, 50),
 ]
 
 
