@@ -43,8 +43,10 @@ def compare(*fits: Any, **named: Any) -> pd.DataFrame:
     gap, gap_error = aic - aic[0], np.r_[0.0, 2 * np.hypot(error[1:], error[0])]
     tied = gap < 2 * gap_error
     tied[0] = tied.any()
-    formulas = table.pop("formula").to_numpy()
-    return table.assign(delta_aic=gap, delta_error=gap_error, tied=tied, formula=formulas)
+    # A narrow display drops the middle columns, so the ranking goes at the two ends.
+    order = "aic", "delta_aic", "delta_error", "tied", "formula", "family", "loglik_error"
+    table = table.assign(delta_aic=gap, delta_error=gap_error, tied=tied)
+    return table[[*order, "loglik", "n_parameters"]]
 
 
 def _family(parts: Parts) -> str:
