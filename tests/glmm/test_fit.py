@@ -56,6 +56,20 @@ def test_the_iterative_fit_is_close_and_reproducible(fit, single, monkeypatch, t
     )
 
 
+def test_iterative_answers_stay_right_when_the_counts_are_large(monkeypatch):
+    monkeypatch.setattr(iterative, "SINGLE_FROM", 0)
+    data = survey(sites=16, times=8, Intercept=6.0)
+    rough, exact = (kf.glmm(USUAL, data, "poisson", solver=s) for s in ("iterative", "markov"))
+    found, expected = rough.predict(data, "link"), exact.predict(data, "link")
+    assert ((found.estimate - expected.estimate) / expected.se).abs().max() < 0.05
+    np.testing.assert_allclose(found.se, expected.se, rtol=0.2)
+    np.testing.assert_allclose(
+        rough.draws(data, 400, scale="link").std(axis=0), expected.se, rtol=0.2
+    )
+    np.testing.assert_allclose(rough.total(by="time"), exact.total(by="time"), rtol=0.02)
+    np.testing.assert_allclose(estimates(rough).se, estimates(exact).se, rtol=0.05)
+
+
 def test_the_iterative_solver_reports_its_error():
     formula = USUAL + " + iid(site):ar1(time)"
     rough, exact = (

@@ -175,7 +175,7 @@ class _Search:
             self._move(f, a)
             drift = (self.slopes.weight - weights) / scale
             self.mismatch = 0.1 * inner(drift, drift)
-            finest = 1e-9 if model.solver.exact else 1e-3
+            finest = 1e-9 if model.solver.exact else 1e-6 + 1e-9 * model.n
             final = self.mismatch < 10 * SETTLED
             if size <= (finest if final else max(finest, 0.05 * min(self.mismatch, tolerance))):
                 return True
@@ -235,7 +235,10 @@ class Laplace:
             raise NoMode
         return point
 
-    def assess(self, problem: Conditional, mode: Mode, curvature: bool) -> Point:
+    def assess(
+        self, problem: Conditional, mode: Mode, curvature: bool, precise: bool = False
+    ) -> Point:
+        """`precise` asks for tangents that are good enough to predict from."""
         model, posterior, a = self.model, mode.posterior, mode.dual
         family, weights, slopes = model.family, posterior.weights, model.slopes(problem.x)
         variances, by_logdet = posterior.sweep(len(model.parameters))
@@ -254,7 +257,8 @@ class Laplace:
         # The last row enters the gradient. The others only steer, unless the family is quadratic.
         accuracy = np.full(len(block), 1e-6 if family.quadratic else 2e-4)
         accuracy[-1:] = 1e-5 if curvature and not family.quadratic else 1e-6
-        moves = posterior.solve(block, Need("slopes", accuracy)) if len(block) else block
+        need = Need("slopes", None if precise else accuracy)
+        moves = posterior.solve(block, need) if len(block) else block
         skew = np.zeros(model.n) if family.quadratic else moves[-1]
         u = skew if family.quadratic else block[-1] - weights * skew
 

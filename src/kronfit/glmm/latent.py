@@ -13,6 +13,7 @@ from kronfit.glmm.laplace import SETTLED, Conditional, Laplace
 from kronfit.glmm.model import Model
 from kronfit.glmm.optimise import Optimum
 from kronfit.glmm.rows import Rows
+from kronfit.glmm.solvers.base import Need
 from kronfit.glmm.targets import Target, cross_rows, split
 from kronfit.linalg.blas import matmul, threads_for
 
@@ -44,8 +45,16 @@ class Latent:
         self.model, self.x, self._spread = model, optimum.x, optimum.spread
         problem = Conditional(model, optimum.x)
         with threads_for(model.solver.order), np.errstate(all="ignore"):
-            self.mode = problem.mode(optimum.eta, SETTLED * (1e-3 if model.solver.exact else 1e3))
-            self.point = Laplace(model, reml=False).assess(problem, self.mode, curvature=True)
+            self.mode = problem.mode(
+                optimum.eta, SETTLED * (1e-3 if model.solver.exact else 1 + 1e-2 * model.n)
+            )
+            if not model.solver.exact:  # K a must give back the mode
+                weights = self.mode.posterior.weights
+                rhs = weights * self.mode.random + self.mode.slopes.score
+                self.mode.dual = (
+                    rhs - weights * self.mode.posterior.solve(rhs[None], Need("mode"))[0]
+                )
+            self.point = Laplace(model, reml=False).assess(problem, self.mode, True, precise=True)
         self.theta, self.values, self.posterior = problem.theta, problem.values, self.mode.posterior
         self.fields = self.posterior.fields
         self._slopes = model.slopes(optimum.x)

@@ -90,6 +90,7 @@ class Search:
         self.low[: self.p], self.high[: self.p] = -np.inf, np.inf
         self.start = start[skip:]
         self.trace: list[Step] = []
+        self.settled = SETTLED if self.exact else max(1e-4, 1e-7 * model.n)
         self.blur = 0.0  # what rounding may have done to the current point's value
         self.variances_held = all(grid.slot in model.held for grid in model.grids)
 
@@ -110,7 +111,7 @@ class Search:
             hessian = self.hessian()
             covariance, undetermined, saddle = self.invert(hessian)
             step = covariance @ self.point.gradient
-            close = np.abs(step[self.p :]).max(initial=0) < (0.02 if self.exact else 0.1)
+            close = np.abs(step[self.p :]).max(initial=0) < (0.02 if self.exact else 0.05)
             gain = step @ self.point.gradient / 2
             if saddle is not None and not self.leave_saddle(saddle):
                 self.fail("the likelihood has no peak where the search stopped")
@@ -155,10 +156,10 @@ class Search:
             returning = (capped & (step * (self.centre - point.x) > 0)).any()
             longest = np.abs(step[self.p :]).max(initial=0.0)
             idle += gain < 1e-6
-            enough = (5e-4, 3e-3) if self.exact else (0.5, 0.03)
+            enough = (5e-4, 3e-3) if self.exact else (0.5, 0.01)
             small = gain < enough[0] and longest < enough[1]
             if not first and (small or (gain < 1e-6 and not returning) or idle > 12):
-                if point.mismatch <= SETTLED * (1 if self.exact else 1e4) and not self.rough:
+                if point.mismatch <= self.settled and not self.rough:
                     return step * small
                 step *= small
             first, was_rough = False, self.rough
@@ -170,7 +171,7 @@ class Search:
                     self.advance(0 * step, gain)
                 elif pairs or hessian is not None:
                     pairs, hessian = [], None
-                elif point.mismatch > SETTLED:
+                elif point.mismatch > self.settled:
                     self.advance(0 * step, 0.0)
                 else:
                     return 0 * step
@@ -190,7 +191,7 @@ class Search:
     def advance(self, step: Array, gain: float, trusted: bool = False) -> float:
         """Move along `step`, as far as improves the objective. Returns the fraction taken."""
         point, length = self.point, 1.0
-        tolerance = max(0.03 * gain, SETTLED * (1 if self.exact else 1e4))
+        tolerance = max(0.03 * gain, self.settled)
         while length > 1e-3:
             try:
                 trial = self.objective.evaluate(point.x + length * step, point, tolerance)
@@ -233,7 +234,7 @@ class Search:
             steps, base = (wider, rounded) if self.rough else (steps, base)
         elif not self.exact:
             steps = np.clip(spread / 4, 2e-3, 0.02)
-            base = self.objective.gradient_beside(point.x, point) if self.rough else base
+            base = self.objective.gradient_beside(point.x, point)
         steps = np.where(point.x + steps > self.high, -steps, steps)
         for j in range(known, len(steps)):
             x = point.x.copy()

@@ -7,6 +7,7 @@ from kronfit.arrays import Array
 from kronfit.glmm.grid import Field
 from kronfit.glmm.latent import Latent
 from kronfit.glmm.rows import Rows
+from kronfit.glmm.solvers.base import Need
 from kronfit.glmm.targets import Target, blocks, cross_matrix
 from kronfit.linalg.blas import along, matmul, threads_for
 
@@ -37,7 +38,9 @@ def sum_variances(latent: Latent, rows: Rows, group: Array, amounts: Array) -> A
                 ]
             )
             weighted = cross * weights
-            variance[part] -= (weighted * (cross - latent.posterior.solve(weighted))).sum(axis=1)
+            # Nearly all of the prior variance may cancel, so every digit counts.
+            solved = latent.posterior.solve(weighted, Need(accuracy=1e-13))
+            variance[part] -= (weighted * (cross - solved)).sum(axis=1)
     return np.maximum(variance, 0.0)
 
 

@@ -27,11 +27,12 @@ class Need(NamedTuple):
     """What the caller of a solve needs. Only an iterative solver looks at it.
 
     It starts from the last answer to the same `key`. It stops when each residual is `accuracy`
-    times its right-hand side, or `reduction` times what it was at the start.
+    times its right-hand side, or `reduction` times what it was at the start. The default accuracy
+    lets K (b - W x) stand for x, although that magnifies the error by the signal-to-noise ratio.
     """
 
     key: str | None = None
-    accuracy: float | Array = 1e-5
+    accuracy: float | Array | None = None
     reduction: float = 0.0
 
 

@@ -51,7 +51,7 @@ class Iterative(Solver):
     @staticmethod
     def cost(grids: Sequence[Grid], columns: int) -> Cost:
         cells = sum(grid.size for grid in grids)
-        steps = 5 * len(grids) * (probe_count(cells) / 2 + columns)
+        steps = (5 if len(grids) == 1 else 25) * (probe_count(cells) / 2 + columns)
         parts = [Spectral.cost(grid, steps) for grid in grids]
         memory = sum(part.memory for part in parts) + 8 * cells * (20 + 3 * columns) + 4e8
         return Cost(sum(part.seconds for part in parts) + seconds(calls=2e4), memory)
@@ -115,11 +115,14 @@ class IterativePosterior(Posterior):
         return result
 
     def solve(self, block: Array, need: Need = PLAIN) -> Array:
-        solver, result = self._solver, np.empty_like(block)
+        solver, result, accuracy = self._solver, np.empty_like(block), need.accuracy
+        if accuracy is None:
+            signal = sum(m.values.max() * m.by_time.sum() for m in self._modes)
+            accuracy = float(np.clip(0.03 / (1 + signal), 1e-12, 1e-5))
         for part in blocks(len(block), solver.size):
             key = f"{need.key} {len(block)} {part.start}"
             rhs = self._whiten([p.scatter(block[part]) for p in self._projections])
-            goal = np.broadcast_to(need.accuracy, len(block))[part] * _norms(rhs)
+            goal = np.broadcast_to(accuracy, len(block))[part] * _norms(rhs)
             z, residual = np.zeros_like(rhs), rhs
             if need.key and key in solver.solutions:
                 pairs = zip(self._modes, solver.solutions.pop(key), strict=True)
