@@ -71,7 +71,7 @@ def fit_at(model, x, spread=None):
     return Fit(model, Optimum(x, 0.0, 0.0, 0.0, spread, unknown, 0.0, None, []))
 
 
-def covariance(model, theta, a, b):
+def prior_covariance(model, theta, a, b):
     """The prior covariance between two sets of coded rows, entry by entry."""
     total = np.zeros((len(a.offset), len(b.offset)))
     for grid, left, right in zip(model.grids, a.terms, b.terms, strict=True):
@@ -112,7 +112,7 @@ class Oracle:
     def __init__(self, model, x, flat=0.0):
         self.model, self.theta, self.beta = model, model.natural(x), model.coefficients(x)
         family, rows, values = model.family, model.rows, model.family_values(self.theta)
-        K = covariance(model, self.theta, rows, rows) + flat * rows.X @ rows.X.T
+        K = prior_covariance(model, self.theta, rows, rows) + flat * rows.X @ rows.X.T
         fixed, a, eye = rows.X @ self.beta + rows.offset, np.zeros(model.n), np.eye(model.n)
         for step in range(400):
             eta = fixed + K @ a
@@ -132,8 +132,8 @@ class Oracle:
 
     def posterior(self, new):
         """The mode and covariance of eta at coded rows, given all parameters."""
-        cross = covariance(self.model, self.theta, new, self.model.rows)
-        prior = covariance(self.model, self.theta, new, new)
+        cross = prior_covariance(self.model, self.theta, new, self.model.rows)
+        prior = prior_covariance(self.model, self.theta, new, new)
         return new.X @ self.beta + new.offset + cross @ self.a, prior - cross @ self.G @ cross.T
 
 

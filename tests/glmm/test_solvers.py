@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from glmm_cases import Oracle, fit_at, model_of, new_rows, somewhere, table
-from hypothesis import given
+from glmm_cases import Oracle, fit_at, model_of, new_rows, prior_covariance, somewhere, table
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kronfit.glmm.families import FAMILIES
@@ -172,6 +172,25 @@ def test_draws_have_the_posterior_covariance(terms, family, solver, long, monkey
     assert np.abs((draws.mean(axis=0) - moments.mean) / sd).max() < 0.08
     error = (np.cov(draws.T) - covariance) / np.outer(sd, sd)
     assert np.abs(error.diagonal() if "knots" in terms else error).max() < 0.1
+
+
+@given(st.integers(0, 10**6), st.sampled_from(["markov", "dense"]), st.sampled_from([0, -1]))
+@settings(max_examples=120)
+def test_negative_weights_are_accepted_exactly_when_the_precision_is_positive(seed, solver, terms):
+    """Large weights at later times can make up for negative ones at earlier times."""
+    model = model_of(f"r ~ {TERMS[terms]}", table(sites=3), solver=solver, fixed={"rho": 0.97})
+    rng, theta = np.random.default_rng(seed), model.natural(somewhere(model))
+    K = prior_covariance(model, theta, model.rows, model.rows)
+    late = model.design.frame.time.to_numpy() > 1
+    weights = np.where(late, rng.uniform(0, 30, model.n), rng.uniform(-3, 0, model.n)) / K.max()
+    weights[late] *= rng.uniform() ** 3
+    values = np.linalg.eigvals(np.eye(model.n) + K * weights).real
+    if values.min() > 0:
+        found = model.solver.condition(theta, weights)
+        assert found.logdet() == pytest.approx(np.log(values).sum(), abs=1e-6)
+    else:
+        with pytest.raises(np.linalg.LinAlgError):
+            model.solver.condition(theta, weights)
 
 
 @given(

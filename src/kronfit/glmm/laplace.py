@@ -100,18 +100,6 @@ class Conditional:
         posterior = self.model.solver.condition(self.theta, weights)
         return LowRank(posterior, self.model.basis) if self.reml else posterior
 
-    def _guess(self) -> Array:
-        """The mode that each row would have if its random part were its own."""
-        model, f = self.model, np.zeros_like(self.fixed)
-        if not model.grids:
-            return self.fixed
-        precision = 1 / model.unit**2
-        for _ in range(4):
-            eta = self.fixed + f
-            step = (self.slopes(eta).score - precision * f) / (self.information(eta) + precision)
-            f += np.clip(np.nan_to_num(step), -model.unit, model.unit)
-        return self.fixed + f
-
     def mode(self, eta: Array | None, tolerance: float, anchor: Array | None = None) -> Mode:
         """The mode, from the guess `eta`, with weights that match it to `tolerance`."""
         model = self.model
@@ -123,7 +111,7 @@ class Conditional:
             eta = self.fixed + f
             return Mode(eta, eta, f, slopes.score, slopes, posterior, 0.0)
         steer = eta is None
-        search = _Search(self, self._guess() if eta is None else eta)
+        search = _Search(self, self.fixed + model.guess if eta is None else eta)
         for _ in range(100):
             at = search.eta if anchor is None else anchor
             weights = (search.slopes if anchor is None else self.slopes(anchor)).weight
@@ -166,7 +154,7 @@ class _Search:
         self.stuck, self.mismatch = False, math.inf
         for _ in range(steps):
             rhs = weights * self.f + self.slopes.score
-            f = posterior.solve(rhs[None], Need("mode", 1e-9, 1e-2 if steps > 1 else 1e-3))[0]
+            f = posterior.solve(rhs[None], Need("mode", 1e-9, 1e-2 if steps > 1 else 1e-4))[0]
             a, change = rhs - weights * f, f - self.f
             size = inner(change * scale, change)
             if not np.abs(change).max() < 0.1 * model.unit and steps > 1:
@@ -246,14 +234,17 @@ class Laplace:
         direct = posterior.derivatives(a)
         sensitivities = family.sensitivities(model.response, mode.eta, problem.values)
         own = {model.family_slots[name]: part for name, part in sensitivities.items()}
-        forces = [-weights * row for row in model.basis[: self.p]] if curvature else []
-        for slot, slope in zip(model.free, slopes, strict=True) if curvature else ():
-            pull = problem.weighted(own[slot].score) if slot in own else -weights * direct[slot]
-            forces.append(slope * pull)
+        count = len(problem.x) if curvature else 0
+        block = np.empty((count + (not family.quadratic), model.n))
+        if curvature:
+            np.multiply(model.basis[: self.p], -weights, out=block[: self.p])
+            for row, slot, slope in zip(block[self.p :], model.free, slopes, strict=False):
+                row[:] = (
+                    problem.weighted(own[slot].score) if slot in own else -weights * direct[slot]
+                )
+                row *= slope
         if not family.quadratic:
-            forces.append(-0.5 * variances * mode.slopes.weight_slope)
-        block = np.reshape(forces, (-1, model.n))
-        del forces
+            block[-1] = -0.5 * variances * mode.slopes.weight_slope
         # The last row enters the gradient. The others only steer, unless the family is quadratic.
         accuracy = np.full(len(block), 1e-6 if family.quadratic else 2e-4)
         accuracy[-1:] = 1e-5 if curvature and not family.quadratic else 1e-6
@@ -292,7 +283,6 @@ class Laplace:
             point.strain = inner(block[-1], skew) / max(inner(np.abs(weights), variances), 1.0)
         point.error = 0.5 * posterior.logdet_error()
         if curvature:
-            count = len(gradient)
             self._add_curvature(point, problem, mode, block[:count], moves[:count], direct, by_row)
         for slot, prior in model.priors.items():
             j = self.p + model.free.index(slot)
@@ -318,13 +308,6 @@ class Laplace:
         A family's parameter acts like the shift of eta that would change the score as much.
         """
         model, p, slopes = self.model, self.p, self.model.slopes(point.x)
-        effects = np.empty_like(moves)
-        effects[:p] = model.basis[:p]
-        for j, slot in enumerate(model.free, p):
-            if slot in direct:
-                effects[j] = slopes[j - p] * direct[slot]
-            else:
-                effects[j] = -forces[j] / np.maximum(problem.information(mode.eta), 1e-300)
         if isinstance(mode.posterior, LowRank) and problem.reml:
             flat, rhs = mode.posterior, mode.posterior.weights * mode.random + mode.dual
             point.coefficients = (
@@ -332,14 +315,17 @@ class Laplace:
                 flat.coefficients(forces),
                 flat.half.T @ flat.half,
             )
-        information = -matmul(forces, effects.T) - matmul(forces, moves.T)
+        information, least = -matmul(moves, forces.T), np.zeros(len(moves))
+        for j, slot in enumerate([None] * p + model.free):
+            if slot is None or slot in direct:
+                effect = model.basis[j] if slot is None else slopes[j - p] * direct[slot]
+                moves[j] += effect
+            else:
+                effect = -forces[j] / np.maximum(problem.information(mode.eta), 1e-300)
+                least[j] = 0.0 if model.family.quadratic else by_row[slot] * slopes[j - p] ** 2
+            information[j] -= matmul(effect[None], forces.T)[0]
         information = (information + information.T) / 2
         information[p:] /= 2
         information[p:, :p] = information[:p, p:] = 0.0
-        for j, slot in enumerate(model.free, p):
-            if slot in direct:
-                moves[j] += effects[j]
-            elif not model.family.quadratic:
-                information[j, j] = max(information[j, j], by_row[slot] * slopes[j - p] ** 2)
-        moves[:p] += effects[:p]
+        np.fill_diagonal(information, np.maximum(information.diagonal(), least))
         point.information, point.tangent = information, moves

@@ -56,7 +56,7 @@ class Model(Structure):
             self._refuse_separation(start.escape)
         #: The size of a sizeable change in eta.
         self.unit = start.variance**0.5
-        self._origin = start.coefficients
+        self._origin, self.guess = start.coefficients, start.guess
         self.offset = self.offset + matmul(start.coefficients[None], self.basis)[0]
         self.basis *= self.unit
 

@@ -21,6 +21,8 @@ class Start:
     variance: float
     parameters: list[Parameter]
     escape: Array | None
+    #: The random part of eta that each row would have if that part were its own.
+    guess: Array | float
 
 
 def find_start(
@@ -62,9 +64,22 @@ def find_start(
     variance = 0.7 * scatter if parameters else max(scatter - noise, 0.2 * noise)
     if family.link in _UNITLESS and not family.quadratic:
         variance = min(np.log1p(variance), 2.0)
-    if family.quadratic and random:
-        parameters = [replace(p, start=0.3 * p.start) for p in parameters]
-    return Start(b, float(variance) if variance > 0 else 1.0, parameters, escape)
+    variance = float(variance) if variance > 0 else 1.0
+    if not random:
+        return Start(b, variance, parameters, escape, 0.0)
+    if family.quadratic:
+        return Start(
+            b, variance, [replace(p, start=0.3 * p.start) for p in parameters], escape, 0.0
+        )
+    f = np.zeros_like(eta)
+    for _ in range(4):
+        pull = weights * family.slopes(response, eta + f, values).score - f / variance
+        change = pull / (weights * family.information(response, eta + f, values) + 1 / variance)
+        f += np.clip(np.nan_to_num(change), -(variance**0.5), variance**0.5)
+    # The random terms will take up some of the scatter that the family now accounts for.
+    nearer = family.parameters(response, eta + f)
+    parameters = [replace(p, start=q.start) for p, q in zip(parameters, nearer, strict=True)]
+    return Start(b, variance, parameters, escape, f)
 
 
 def _escapes(direction: Array, moved: Array, link: str) -> bool:

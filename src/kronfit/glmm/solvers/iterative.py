@@ -165,7 +165,7 @@ class IterativePosterior(Posterior):
         logdets, variances = [], np.zeros(len(self.weights))
         gradient = {slot: 0.0 for field in self.fields for slot in field.grid.slots}
         for z in self._probes(count, 0):
-            run = conjugate_gradients(self._apply, z, 2e-3)
+            run = conjugate_gradients(self._apply, z, 2e-3 * self._lowest)
             # z' (M - I) z has a known mean where M - I is diagonal on the cells; see `logdet`.
             logdets.append([run.quadrature(np.log), run.quadrature(lambda x: x - 1)])
             excess, coloured = run.solution - z, self._colour(z)
@@ -185,6 +185,12 @@ class IterativePosterior(Posterior):
     @cached_property
     def _variances(self) -> list[Array]:
         return [m.variances() for m in self._modes]
+
+    @cached_property
+    def _lowest(self) -> float:
+        """Roughly M's least eigenvalue: that of a missing cell which D takes as observed."""
+        leverage = max((d * v).max() for d, v in zip(self._fitted, self._variances, strict=True))
+        return float(np.clip(2 * (1 - leverage), 1e-3, 1.0))
 
     @cached_property
     def _logdets(self) -> Array:
@@ -226,7 +232,10 @@ class IterativePosterior(Posterior):
     @cached_property
     def _draws(self) -> list[tuple[Array, Array]]:
         count = max(DRAWS, 2 * probe_count(self._solver.size))
-        return [(z, inverse_root(self._apply, z, 1e-2)) for z in self._probes(count, 1)]
+        return [
+            (z, inverse_root(self._apply, z, 1e-2 * self._lowest**0.5))
+            for z in self._probes(count, 1)
+        ]
 
 
 def _norms(block: Array) -> Array:

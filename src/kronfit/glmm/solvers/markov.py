@@ -44,7 +44,7 @@ class Markov(Solver):
         fields = [grid.at(theta) for grid in self.grids]
         if self._single:  # the digits lost grow with the ratio of signal to noise
             ratio = fields[0].variance * weights.sum() / self.projection.size
-            self._single = self._suited = bool(ratio < 300 and weights.min() >= 0)
+            self._single = self._suited = bool(ratio < 300)
         return MarkovPosterior(self, fields, weights, np.float32 if self._single else float)
 
     def logdet(self, theta: Array, weights: Array) -> float:

@@ -10,7 +10,7 @@ from kronfit.arrays import Array
 from kronfit.glmm.grid import Grid, Projection
 from kronfit.glmm.solvers.base import filtered_diagonal, noise_of
 from kronfit.linalg.blas import eigh, matmul, routine
-from kronfit.linalg.symmetric import cholesky, invert_factored, invert_indefinite
+from kronfit.linalg.symmetric import cholesky, invert, invert_factored, invert_indefinite
 
 
 def stacked_projection(grids: Sequence[Grid]) -> Projection:
@@ -59,7 +59,8 @@ class Diagonal(Observations):
         self._squared, self._gemm = projection.squared, routine("gemm", prior.dtype)
         self._weights = self._squared.scatter(weights[None]).reshape(times, -1).astype(prior.dtype)
         self._noise = noise_of(self._weights, float(prior.diagonal().max()))
-        self._negative = (self._noise < 0).sum(axis=1).tolist()
+        self._signed = (self._noise < 0).any(axis=1).tolist()
+        self._positive = noise_of(np.maximum(self._weights, 0), float(prior.diagonal().max()))
         self._variances = np.empty(self._noise.shape)
         self._pivots = np.ones(self._noise.shape)
         self._signed_logdet = 0.0
@@ -67,16 +68,14 @@ class Diagonal(Observations):
 
     @property
     def logdet(self) -> float:  # type: ignore[override]
-        return self._signed_logdet + float(np.log(self._pivots**2 / np.abs(self._noise)).sum())
+        return self._signed_logdet + float(np.log(self._pivots**2 / self._positive).sum())
 
     def update(self, t: int, predicted: Array, out: Array) -> None:
-        noise, diagonal = self._noise[t], out.T.reshape(-1)[:: self._stride]
+        noise, diagonal = self._positive[t], out.T.reshape(-1)[:: self._stride]
         out[...] = predicted
         diagonal += noise
-        if self._negative[t] or self.negative:
-            inverse, logdet, found = invert_indefinite(out)
-            self._signed_logdet += logdet
-            self.negative += self._negative[t] - found
+        if self.negative:  # an earlier time left the state's covariance indefinite
+            inverse = self._invert_signed(out, -1)
         else:
             lower = cholesky(out)
             self._pivots[t] = diagonal
@@ -86,6 +85,26 @@ class Diagonal(Observations):
         inverse *= noise
         np.multiply(inverse, -noise[:, None], out=out)
         diagonal[:] = variances
+        if self._signed[t]:
+            self._take_back(np.flatnonzero(self._noise[t] < 0), self._noise[t], out)
+
+    def _take_back(self, cells: Array, noise: Array, out: Array) -> None:
+        """Cells of negative weight, which counted as missing so far, raise the covariance."""
+        scaled = out.T[cells] / np.sqrt(-noise[cells, None])
+        system = scaled.take(cells, axis=1) / -np.sqrt(-noise[cells])
+        system.reshape(-1)[:: len(cells) + 1] += 1
+        try:
+            inverse, logdet = invert(system.copy("F"))
+            self._signed_logdet += logdet
+        except np.linalg.LinAlgError:  # later times may yet make up for it
+            inverse = self._invert_signed(system, 1)
+        self._gemm(1.0, scaled.T, matmul(inverse, scaled).T, 1.0, out, 0, 1, 1)
+
+    def _invert_signed(self, matrix: Array, sign: int) -> Array:
+        inverse, logdet, found = invert_indefinite(matrix)
+        self._signed_logdet += logdet
+        self.negative += sign * found
+        return inverse.astype(matrix.dtype, copy=False)
 
     def weigh(self, t: int, block: Array) -> Array:
         return block * self._weights[t]

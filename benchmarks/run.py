@@ -1,0 +1,20 @@
+"""Run the speed benchmarks and print their tables: all of them, or those that are named.
+
+The statistical studies (coverage, test_sizes, glmm_separability) run only when named.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+SPEED = ["against_tmb", "scale", "mle", "mle_disk", "simulated_ratios"]
+
+if __name__ == "__main__":
+    # These force an older kernel on the BLAS, for kronfit and its peers alike.
+    forced = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+    environment = {key: value for key, value in os.environ.items() if key not in forced}
+    for name in sys.argv[1:] or SPEED:
+        print(f"\n## {name}\n", flush=True)
+        script = Path(__file__).with_name(f"{name}.py")
+        subprocess.run([sys.executable, script], check=True, env=environment)
