@@ -207,6 +207,11 @@ def test_very_sparse_counts_fail_the_check():
     assert "laplace" in [finding.name for finding in result.check().failures]
 
 
+def test_a_correlation_too_small_to_write_down_is_an_error():
+    with pytest.raises(kf.ConvergenceError, match="smaller unit"):
+        poisson(DATA.assign(time=DATA.time * 1e-5))
+
+
 def test_no_convergence_is_an_error(monkeypatch):
     monkeypatch.setattr(optimise, "MAX_STEPS", 2)
     with pytest.raises(kf.ConvergenceError, match="still climbing") as caught:

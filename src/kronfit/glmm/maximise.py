@@ -59,16 +59,19 @@ def _positions(model: Model, slots: list[int]) -> list[int]:
 def _second_starts(model: Model, first: Optimum, default: Array) -> Iterator[Array]:
     """A term that ends at a boundary has lost its gradient, and may have a higher peak elsewhere.
 
-    So it starts again with longer and with shorter correlations, while the others stay.
+    So it starts again with longer and with shorter correlations, while the others stay. If the
+    family's parameter ends there, any term may have taken over its part.
     """
     terms = [(_positions(model, g.slots), _positions(model, g.slots[1:])) for g in model.grids]
-    lost = [(own, shape) for own, shape in terms if shape and first.undetermined[own].any()]
+    family = _positions(model, list(model.family_slots.values()))
+    lost = [
+        (own, shape) for own, shape in terms if shape and first.undetermined[own + family].any()
+    ]
     if not lost or not model.solver.exact:
         return
     for shift in (2.0, -1.5):
         x = first.x.copy()
-        reset = _positions(model, list(model.family_slots.values()))
-        reset += [j for own, _ in lost for j in own]
+        reset = family + [j for own, _ in lost for j in own]
         x[reset] = default[reset]
         x[[j for _, shape in lost for j in shape]] += shift
         yield _within(model, x)

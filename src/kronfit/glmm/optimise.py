@@ -1,18 +1,17 @@
 """The outer search: scoring steps within a box, refined by BFGS, then a Newton step on the
 Hessian that gives the standard errors."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
 import numpy as np
 
 from kronfit.arrays import Array
-from kronfit.errors import ConvergenceError
-from kronfit.glmm.families import get_family
+from kronfit.glmm import failures
 from kronfit.glmm.laplace import SETTLED, Laplace, NoMode
 from kronfit.glmm.model import Model
-from kronfit.glmm.structure import NotEstimableError
-from kronfit.linalg.symmetric import root
+from kronfit.glmm.quadratic import FLAT, Peak, boxed_step, dependent, examine, refined, spread_of
 from kronfit.progress import Progress
 
 MAX_STEPS = 300
@@ -20,7 +19,6 @@ REACH = 1.5  # the longest first step of a working parameter
 BROKEN = 1.0  # the strain past which the Laplace approximation has peaks that are not real
 COSTLY = 4e8  # the work of a pass from which differences are tried in single precision
 ROUNDING = 5e-3  # the share of a difference that single precision may get wrong
-FLAT = 2e-3  # curvature below which the data say nothing: a standard error of 22 on a log scale
 
 
 class Step(NamedTuple):
@@ -51,33 +49,6 @@ class Optimum:
     strain: float = 0.0
 
 
-def _positive(matrix: Array) -> Array:
-    """The nearest matrix that is safe to solve with, judged after scaling to a unit diagonal."""
-    scale = np.sqrt(np.maximum(np.abs(matrix.diagonal()), 1e-200))
-    values, vectors = np.linalg.eigh(np.nan_to_num(matrix / scale / scale[:, None]))
-    return (vectors * np.maximum(np.abs(values), 1e-10)) @ vectors.T * scale * scale[:, None]
-
-
-def boxed_step(curvature: Array, gradient: Array, low: Array, high: Array) -> Array:
-    """Climb the quadratic model from 0, holding each coordinate once it meets the box."""
-    scale = np.sqrt(curvature.diagonal())
-    unit = curvature / scale / scale[:, None]
-    step = np.zeros_like(gradient)
-    free = ~(((low >= 0) & (gradient <= 0)) | ((high <= 0) & (gradient >= 0)))
-    while free.any():
-        move = np.zeros_like(step)
-        pull = (gradient - curvature @ step) / scale
-        move[free] = np.linalg.solve(unit[np.ix_(free, free)], pull[free]) / scale[free]
-        room = np.full(len(step), np.inf)
-        np.divide(np.where(move > 0, high, low) - step, move, out=room, where=move != 0)
-        first = room.argmin()
-        step += min(max(room[first], 0.0), 1.0) * move
-        if room[first] >= 1:
-            break
-        free[first] = False
-    return step
-
-
 class Search:
     def __init__(self, model: Model, start: Array, report: Progress) -> None:
         self.model, self.report = model, report
@@ -91,35 +62,57 @@ class Search:
         self.start = start[skip:]
         self.trace: list[Step] = []
         self.settled = SETTLED if self.exact else max(1e-4, 1e-7 * model.n)
+        self.strayed = 0
         self.blur = 0.0  # what rounding may have done to the current point's value
         self.variances_held = all(grid.slot in model.held for grid in model.grids)
 
     def run(self, eta: Array | None, errors: bool) -> Optimum:
-        self.hurry(True)
-        try:
-            self.point = self.objective.evaluate(self.start, eta, 30.0 if eta is None else 0.1)
-        except NoMode:
-            self.fail("the random effects have no mode at the starting values")
-        if np.array_equal(self.start[self.p :], self.centre[self.p :]):
-            self.refuse_confounding()
+        self.begin(eta)
         hessian = None
         for _ in range(8):
             step = self.climb(hessian)
+            point, at_bound = self.point, self.at_bound()
             if not errors:
-                unknown = np.zeros(len(step), bool)
-                return self.finish(step, np.zeros((len(step),) * 2), unknown)
-            hessian = self.hessian()
-            covariance, undetermined, saddle = self.invert(hessian)
-            step = covariance @ self.point.gradient
-            close = np.abs(step[self.p :]).max(initial=0) < (0.02 if self.exact else 0.05)
-            gain = step @ self.point.gradient / 2
-            if saddle is not None and not self.leave_saddle(saddle):
-                self.fail("the likelihood has no peak where the search stopped")
-            elif saddle is None and (
-                gain < 1e-6 or (close and gain < (2e-3 if self.exact else 2.0))
-            ):
-                return self.finish(step, covariance, undetermined)
+                if self.trace[-1].expected_gain > (1e-2 if self.exact else 2.0):
+                    self.fail("no step improves the likelihood, although its slope is not zero")
+                return self.finish(step, Peak(np.zeros((len(step),) * 2), at_bound, None))
+            try:
+                hessian = self.hessian()
+            except NoMode:
+                self.fail("the likelihood is not smooth where the search stopped")
+            peak = examine(hessian, self.p, at_bound, 10 * FLAT if self.exact else 0.5)
+            if peak.saddle is not None:
+                self.leave_saddle(peak.saddle)
+                continue
+            step = peak.covariance @ point.gradient
+            gain, longest = step @ point.gradient / 2, np.abs(step[self.p :]).max(initial=0)
+            enough = (2e-3, 0.02) if self.exact else (2.0, 0.05)
+            if gain < 1e-6 or (gain < enough[0] and longest < enough[1]):
+                return self.finish(step, peak)
         self.fail("the estimates kept moving")
+
+    def begin(self, eta: Array | None) -> None:
+        for rough in (True, False):
+            self.hurry(rough)
+            with suppress(NoMode):
+                self.point = self.objective.evaluate(self.start, eta, 30.0 if eta is None else 0.1)
+                break
+            if not self.rough:
+                self.fail("the random effects have no mode at the starting values")
+        # Confounded parameters have linearly dependent effects on the covariance. A start near a
+        # boundary can look like that too, so only the default one is judged.
+        if np.array_equal(self.start[self.p :], self.centre[self.p :]):
+            tied = dependent(self.point.information[self.p :, self.p :])
+            if len(tied):
+                raise failures.confounded([self.model.name(self.model.free[j]) for j in tied])
+
+    def at_bound(self) -> Array:
+        """The bounds lie where the likelihood should have stopped changing."""
+        x, gradient = self.point.x, self.point.gradient
+        outward = np.where(x <= self.low + 1e-6, -1, 1 * (x >= self.high - 1e-6))
+        for j in np.flatnonzero(outward * gradient > 0.5):
+            self.fail(*failures.past_its_bound(self.model.name(self.model.free[j - self.p])))
+        return outward != 0
 
     @property
     def exact(self) -> bool:
@@ -136,16 +129,10 @@ class Search:
         last, idle, first = np.zeros_like(reach), 0, hessian is not None
         while len(self.trace) < MAX_STEPS:
             point = self.point
-            curvature = _positive(point.information if hessian is None else hessian)
-            for s, y in pairs:
-                if s @ y > 1e-3 * (s @ (image := curvature @ s)):
-                    curvature += np.outer(y, y) / (s @ y) - np.outer(image, image) / (s @ image)
+            curvature = refined(point.information if hessian is None else hessian, pairs)
             reach[: self.p] = 10.0
-            low, high = (
-                np.maximum(self.low - point.x, -reach),
-                np.minimum(self.high - point.x, reach),
-            )
-            curvature = _positive(curvature) if pairs else curvature
+            low = np.maximum(self.low - point.x, -reach)
+            high = np.minimum(self.high - point.x, reach)
             step = boxed_step(curvature, point.gradient, low, high)
             gain = float(step @ (point.gradient - curvature @ step / 2))
             self.trace.append(Step(point.value, gain))
@@ -202,15 +189,15 @@ class Search:
             slack = self.blur + point.mismatch + trial.mismatch + 1e-8 + 1e-11 * abs(point.value)
             if not self.exact and abs(rise) < 4 * point.error + 1:  # the gradients are less noisy
                 rise = (slope + length * (step @ trial.gradient)) / 2
+            if rise > 0 and trial.strain > max(BROKEN, point.strain) and not self.variances_held:
+                self.strayed += 1  # one step may overshoot; a search that keeps on is lost
+                if self.strayed > 5:
+                    signed = trial.main_logdet[0].min() < 0
+                    self.fail(*failures.SEVERAL_MODES if signed else failures.RUNAWAY)
+                length *= 0.3
+                continue
             if rise > -slack or trusted or not step.any():
                 self.point, self.blur = trial, self.rough * 1e-6 * self.model.n
-                if trial.strain > max(BROKEN, point.strain) and not self.variances_held:
-                    self.fail(
-                        "a variance ran away to where the Laplace approximation does not hold",
-                        "That happens when single rows, such as 0/1 values, have random effects "
-                        "nearly to themselves. Hold the variance or the range fixed, give them "
-                        'priors, as in priors={"variance": (1, 0.01)}, or pool the rows.',
-                    )
                 return length
             length *= float(np.clip(slope / (2 * (slope - rise)), 0.1, 0.5))
         if not step.any():
@@ -239,58 +226,22 @@ class Search:
         for j in range(known, len(steps)):
             x = point.x.copy()
             x[j] += steps[j]
-            try:
-                hessian[j] = (base - self.objective.gradient_beside(x, point)) / steps[j]
-            except NoMode:
-                self.fail("the likelihood is not smooth where the search stopped")
+            hessian[j] = (base - self.objective.gradient_beside(x, point)) / steps[j]
             self.report.advance(note=f"standard errors: {j + 1} of {len(steps)}")
         self.hurry(False)
         hessian[:known, known:] = hessian[known:, :known].T
         return (hessian + hessian.T) / 2
 
-    def invert(self, hessian: Array) -> tuple[Array, Array, Array | None]:
-        """The covariance of x, the undetermined parameters, and any direction that curves up."""
-        x, p = self.point.x, self.p
-        pinned = (
-            (np.abs(hessian.diagonal()) < FLAT) | (x <= self.low + 1e-6) | (x >= self.high - 1e-6)
-        )
-        pinned[:p] = False
-        inside = np.flatnonzero(~pinned)
-        block, covariance = hessian[np.ix_(inside, inside)], np.zeros_like(hessian)
-        values, vectors = np.linalg.eigh(block[:p, :p])
-        saddle = np.zeros(len(x))
-        if p and values[0] <= 0:
-            saddle[:p] = vectors[:, 0]
-            return covariance, pinned, saddle
-        # Flat directions are judged among the parameters, with the coefficients profiled out.
-        given = (vectors / values) @ vectors.T
-        values, vectors = np.linalg.eigh(block[p:, p:] - block[p:, :p] @ given @ block[:p, p:])
-        directions = np.vstack([-given @ block[:p, p:] @ vectors, vectors])
-        firm = values >= FLAT
-        covariance[np.ix_(inside, inside)] = (directions[:, firm] / values[firm]) @ directions[
-            :, firm
-        ].T
-        covariance[:p, :p] += given
-        pinned[inside[p:]] = (vectors[:, ~firm] ** 2).sum(axis=1) > 0.01
-        if len(values) and values[0] < -(10 * FLAT if self.exact else 0.5):
-            saddle[inside] = directions[:, 0]
-            return covariance, pinned, saddle
-        return covariance, pinned, None
+    def leave_saddle(self, direction: Array) -> None:
+        point = self.point
+        ahead = point.x + direction * np.copysign(0.5, direction @ point.gradient)
+        self.advance(np.clip(ahead, self.low, self.high) - point.x, 0.0)
+        if self.point.value <= point.value:
+            self.fail("the likelihood has no peak where the search stopped")
 
-    def leave_saddle(self, direction: Array) -> bool:
-        x, before = self.point.x, self.point.value
-        step = (
-            np.clip(
-                x + direction * np.copysign(0.5, direction @ self.point.gradient),
-                self.low,
-                self.high,
-            )
-            - x
-        )
-        return bool(self.advance(step, 0.0)) and self.point.value > before
-
-    def finish(self, step: Array, covariance: Array, undetermined: Array) -> Optimum:
-        """Take the last step on the quadratic model, which is exact to its third order."""
+    def finish(self, step: Array, peak: Peak) -> Optimum:
+        """Take the last step on the quadratic model, whose error is of the third order."""
+        covariance, undetermined, _ = peak
         model, point = self.model, self.point
         step = np.clip(point.x + step, self.low, self.high) - point.x
         x, gain = point.x + step, float(step @ point.gradient) / 2
@@ -304,60 +255,9 @@ class Search:
             covariance[: model.p, : model.p] += given
             undetermined = np.r_[np.zeros(model.p, bool), undetermined]
         loglik, eta = point.value + gain - log_prior, point.eta + step @ point.tangent
-        scale = np.sqrt(covariance.diagonal())
-        unit = np.where(scale > 0, scale, 1.0)
-        spread = (
-            root(covariance / unit / unit[:, None]) * scale[:, None]
-            if scale.any()
-            else covariance[:, :0]
-        )
-        return Optimum(
-            x,
-            loglik,
-            log_prior,
-            point.error,
-            spread,
-            undetermined,
-            gain,
-            eta,
-            self.trace,
-            point.strain,
-        )
+        errors = point.error, spread_of(covariance), undetermined
+        return Optimum(x, loglik, log_prior, *errors, gain, eta, self.trace, point.strain)
 
-    def refuse_confounding(self) -> None:
-        """Parameters are confounded if their effects on the covariance are linearly dependent."""
-        block = self.point.information[self.p :, self.p :]
-        if not len(block) or not (block.diagonal() > 0).all():
-            return
-        scale = np.sqrt(block.diagonal())
-        values, vectors = np.linalg.eigh(block / scale / scale[:, None])
-        if abs(values[0]) < 1e-10:
-            names = [
-                self.model.name(self.model.free[j])
-                for j in np.flatnonzero(np.abs(vectors[:, 0]) > 0.01)
-            ]
-            raise NotEstimableError(
-                f"These are confounded, and cannot be estimated apart: {'; '.join(names)}. The "
-                "rows show only their combined effect. Drop a term, hold one of them fixed, or "
-                "add repeated rows."
-            )
-
-    def fail(self, cause: str, why: str | None = None) -> NoReturn:
-        model, x = self.model, getattr(self, "point", None)
-        theta = model.natural(self.start if x is None else x.x)
-        values = {model.name(slot): float(theta[slot]) for slot in model.free}
-        last = "; ".join(f"{name} = {value:.4g}" for name, value in values.items())
-        family = model.family
-        if why is None and family.link != (usual := get_family(family.name).link):
-            why = (
-                f"Under the {family.link} link the mean has probably reached the edge of its "
-                f"range: try the {usual} link."
-            )
-        why = why or (
-            "The data probably cannot support this model: try fewer random terms, "
-            "a parameter held fixed, or priors."
-        )
-        raise ConvergenceError(
-            f"The fit did not converge: {cause}. {why} Last values: {last or 'none'}.",
-            {"params": values, "trace": self.trace},
-        ) from None
+    def fail(self, cause: str, advice: str | None = None) -> NoReturn:
+        x = self.point.x if hasattr(self, "point") else self.start
+        raise failures.no_convergence(self.model, x, self.trace, cause, advice) from None
