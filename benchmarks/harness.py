@@ -78,12 +78,18 @@ def _fit(
     table = pd.read_parquet(data) if data.endswith(".parquet") else pd.read_csv(data)
     table = table.query(rows) if rows else table
     edges = pd.read_csv(neighbours) if neighbours else None
-    times = []
+    times, predicting = [], []
     for _ in range(repeats):
         fit, began = None, time.perf_counter()
         fit = glmm(formula, table, family, neighbours=edges, **options)
         estimates = pd.concat([fit.coef, fit.params.set_index("parameter")])[["estimate", "se"]]
         times.append(time.perf_counter() - began)
+        if predict:  # each at a site of its own, on a fit that has not predicted before
+            new = table.sample(predict, replace=True, random_state=0)
+            new["x"] = (new["x"] + new["x1"].cumsum().to_numpy()) % 1
+            began = time.perf_counter()
+            fit.predict(new)
+            predicting.append(time.perf_counter() - began)
     peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     result = {"seconds": min(times), "first": times[0], "peak_rss_mb": int(peak[1]) / 1024}
     result |= {"loglik": fit.loglik, "loglik_error": fit.loglik_error, "solver": fit.solver}
@@ -92,12 +98,8 @@ def _fit(
         held = pd.read_csv(test)
         errors = fit.predict(held, scale="link")["estimate"] - held["eta_true"]
         result["heldout_rmse"] = (errors**2).mean() ** 0.5
-    if predict:  # each at a site of its own, and on a fit that has not predicted before
-        new = table.sample(predict, replace=True, random_state=0)
-        new["x"] = (new["x"] + new["x1"].cumsum().to_numpy()) % 1
-        began = time.perf_counter()
-        fit.predict(new)
-        result["predict_seconds"] = time.perf_counter() - began
+    if predict:
+        result["predict_seconds"] = min(predicting)
     return result
 
 

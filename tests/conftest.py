@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-settings.register_profile("kronfit", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.register_profile(
+    "kronfit", derandomize=True, deadline=None, max_examples=25, database=None
+)
 settings.load_profile("kronfit")
 
 SHARED = Path(os.environ.get("KRONFIT_SHARED", Path(__file__).resolve().parents[2] / "shared"))

@@ -7,7 +7,7 @@ import kronfit as kf
 
 SOURCE = Path(kf.__file__).parent
 LAYERS = [
-    {"arrays", "errors", "limits", "progress"},
+    {"arguments", "arrays", "errors", "limits", "progress"},
     {"linalg"},
     {"kernels", "parallel", "results"},
     {"glmm", "matrix"},

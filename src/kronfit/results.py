@@ -4,13 +4,13 @@ import math
 import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kronfit.errors import InputError, TooLargeError
+from kronfit.arguments import whole_number
+from kronfit.errors import TooLargeError
 
 MAX_SIMULATIONS = 10_000_000
 LEVEL = 0.05  # of the plain sentence only
@@ -98,9 +98,7 @@ def monte_carlo_pvalue(observed: float, simulated: ArrayLike) -> tuple[float, fl
 
 def check_simulations(count: Any, name: str = "simulations") -> int:
     """`count` as an int, if it is an acceptable number of simulations."""
-    if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 1:
-        raise InputError(f"{name} must be a positive whole number, such as 999; got {count!r}.")
-    if int(count) > MAX_SIMULATIONS:
+    if whole_number(name, count) > MAX_SIMULATIONS:
         raise TooLargeError(f"{name} is {count:,}, and the limit is {MAX_SIMULATIONS:,}.")
     return int(count)
 

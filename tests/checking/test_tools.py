@@ -14,6 +14,7 @@ from scipy.spatial.distance import cdist
 import kronfit as kf
 from kronfit.glmm.families import Response
 from kronfit.glmm.folds import make_folds
+from kronfit.glmm.interaction import interaction_scores
 from kronfit.glmm.separability import add_separable_term
 
 FIELD = "exponential(east, north):ar1(year)"
@@ -171,7 +172,7 @@ def test_blocks_on_a_graph_are_runs_of_neighbours(data):
     [
         (FIELD, {"by": "year"}, "fold label"),
         (FIELD, {"by": [1, 2]}, "one fold label for each"),
-        (FIELD, {"folds": 1}, "2 or more"),
+        (FIELD, {"folds": 1}, "at least 2"),
         (FIELD, {"by": "site", "folds": 15}, "there are 14"),
         (FIELD, {"by": "time", "folds": 7}, "there are 8"),
         (FIELD, {"by": "site", "axis": "depth"}, "east, north"),
@@ -288,7 +289,8 @@ def test_separability_is_rejected_for_two_unlike_fields():
     data = survey(30, 30, [(0.5, 1.0, 0.05), (0.5, 0.1, 0.95)])
     fit = kf.glmm(f"real ~ x + {FIELD}", data)
     result = kf.check_separability(fit, simulations=19)
-    assert result.pvalue == 0.05 and result.details["scores"][0] < -3
+    assert result.pvalue == 0.05 and result.details["scores"][0] < 0
+    assert interaction_scores(fit, 0)[0] < -3
     two = add_separable_term(fit)
     assert kf.compare(one=fit, two=two).index[0] == "two"
     rhos = two.params.query("parameter == 'rho'")["estimate"]
@@ -299,8 +301,6 @@ def test_separability_is_kept_for_one_field_in_any_order_or_unit(data, counts):
     result = kf.check_separability(counts, simulations=19)
     assert result.pvalue > 0.1 and not result.notes
     json.dumps(result.to_dict())
-
-    from kronfit.glmm.interaction import interaction_scores
 
     formula = "count ~ x + offset(log(effort)) + ar1(year):exponential(east, north)"
     metres = data.assign(east=1e3 * data["east"], north=1e3 * data["north"]).sort_index()
@@ -338,7 +338,7 @@ def test_three_factors(data):
         ("(1 | site)", {}, "two or more factors"),
         ("iid(site):ar1(year)", {}, "no interaction"),
         (f"{FIELD} + iid(site):ar1(year)", {}, "term="),
-        (FIELD, {"weights": "n"}, "weights"),
+        (FIELD, {"weights": "n", "fixed": {"dispersion": 0.5}}, "weights"),
     ],
 )
 def test_separability_refuses(data, term, options, message):

@@ -212,6 +212,12 @@ def test_a_correlation_too_small_to_write_down_is_an_error():
         poisson(DATA.assign(time=DATA.time * 1e-5))
 
 
+def test_weights_that_make_the_likelihood_unbounded_are_an_error():
+    """Identical rows in each cell show no noise at all."""
+    with pytest.raises(kf.ConvergenceError, match="identical rows"):
+        kf.glmm(USUAL, survey("gaussian", dispersion=0.3).assign(w=3), weights="w")
+
+
 def test_no_convergence_is_an_error(monkeypatch):
     monkeypatch.setattr(optimise, "MAX_STEPS", 2)
     with pytest.raises(kf.ConvergenceError, match="still climbing") as caught:

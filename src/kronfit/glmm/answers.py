@@ -6,13 +6,13 @@ A model has one part, or two whose responses multiply: the presence and the amou
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from scipy.special import ndtr, ndtri
 
+from kronfit.arguments import number, one_of, whole_number
 from kronfit.arrays import Array, Seed, generator_from
 from kronfit.errors import InputError
 from kronfit.glmm.draws import posterior_draws, prior_eta
@@ -22,7 +22,6 @@ from kronfit.glmm.rows import Rows
 from kronfit.glmm.sums import sum_variances
 from kronfit.glmm.table import Table
 from kronfit.glmm.targets import blocks
-from kronfit.kernels.base import number
 
 if TYPE_CHECKING:
     from kronfit.glmm.fit import Fit
@@ -43,17 +42,6 @@ def interval_table(estimate: Array, se: Array, level: float, index: Any) -> pd.D
         "upper": estimate + z * se,
     }
     return pd.DataFrame(columns, index=index)
-
-
-def one_of(name: str, value: Any, *choices: str) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise InputError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
-
-
-def draw_count(count: Any) -> int:
-    if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
-        raise InputError(f"The number of draws must be a whole number above 0, not {count!r}.")
-    return int(count)
 
 
 class Answers(ABC):
@@ -114,10 +102,10 @@ class Answers(ABC):
         `exceed` adds the probability of being above that value. `term` gives one random term's
         contribution, on the link scale. `conditional` takes the estimates as known.
         """
-        one_of("scale", scale, "response", "link")
-        one_of("interval", interval, "mean", "observation")
+        one_of("scale", scale, ("response", "link"))
+        one_of("interval", interval, ("mean", "observation"))
         z, linear = z_value(level), scale == "link" or term is not None
-        threshold = None if exceed is None else number("exceed", exceed, -np.inf, np.inf)
+        threshold = None if exceed is None else number("exceed", exceed)
         if linear and interval == "observation":
             raise InputError("An observation exists only on the response scale, for all terms.")
         only = self._only("a link scale and terms") if linear else self._parts[0]
@@ -233,7 +221,7 @@ class Answers(ABC):
             amounts = table.numbers(weights)
             table.require(np.isfinite(amounts), f"Column {weights!r} is infinite")
         elif weights is not None:
-            amounts *= number("weights", weights, -np.inf, np.inf)
+            amounts *= number("weights", weights)
         if table and names:
             grouped = table.frame.groupby(names, observed=True)
             group, index = grouped.ngroup().to_numpy(), grouped.size().index
@@ -258,21 +246,24 @@ class Answers(ABC):
         self, new: Any = None, n: int = 1000, *, scale: str = "response", rng: Seed = 0
     ) -> Array:
         """Joint posterior draws of the mean response, or of eta, with shape (n, rows)."""
-        one_of("scale", scale, "response", "link")
+        one_of("scale", scale, ("response", "link"))
         if scale == "link":
             self._only("a link scale")
         generator, pairs = (
             generator_from(rng),
             zip(self._parts, self._rows(new)[0], strict=True),
         )
-        etas = [posterior_draws(fit.latent, rows, draw_count(n), generator) for fit, rows in pairs]
+        etas = [
+            posterior_draws(fit.latent, rows, whole_number("n", n), generator)
+            for fit, rows in pairs
+        ]
         return etas[0] if scale == "link" else self._respond(etas, None, None)
 
     def simulate(
         self, new: Any = None, n: int = 1, *, conditional: bool = False, rng: Seed = 0
     ) -> Array:
         """New responses with shape (n, rows): from new fields, or `conditional` on the data."""
-        generator, etas, count = generator_from(rng), [], draw_count(n)
+        generator, etas, count = generator_from(rng), [], whole_number("n", n)
         all_rows = self._rows(new)[0]
         for fit, rows in zip(self._parts, all_rows, strict=True):
             if conditional:

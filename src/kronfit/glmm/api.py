@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from kronfit.arguments import number, whole_number
 from kronfit.arrays import Array, Seed, generator_from
 from kronfit.errors import InputError
-from kronfit.glmm.answers import draw_count
 from kronfit.glmm.design import Design, build_design
 from kronfit.glmm.draws import prior_eta
 from kronfit.glmm.families import HURDLES, Family, Response, get_family
@@ -17,7 +17,6 @@ from kronfit.glmm.hurdle import HurdleFit, Parts, rows_of, without_offsets
 from kronfit.glmm.model import Options
 from kronfit.glmm.rows import Rows
 from kronfit.glmm.structure import NotEstimableError, Structure, key_text
-from kronfit.kernels.base import number
 
 
 def glmm(
@@ -162,7 +161,7 @@ def simulate(
     model = Structure(design, rows, chosen, own, 1.0, given)
     if absent := [c for c in design.columns if c not in given] + list(map(model.name, model.free)):
         raise InputError(f"params= needs a value for: {'; '.join(absent)}.")
-    beta = np.array([number(name, given[name], -np.inf, np.inf) for name in design.columns])
+    beta = np.array([number(name, given[name]) for name in design.columns])
     theta, generator = model.natural(np.zeros(0)), generator_from(rng)
-    eta = prior_eta(model, beta, theta, rows, draw_count(n), generator)
+    eta = prior_eta(model, beta, theta, rows, whole_number("n", n), generator)
     return chosen.sample(eta, model.family_values(theta), rows.trials, generator)

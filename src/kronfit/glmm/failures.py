@@ -22,8 +22,10 @@ SEVERAL_MODES = (
 )
 
 
-def past_its_bound(name: str) -> tuple[str, str]:
+def past_its_bound(name: str, weighted: bool) -> tuple[str, str]:
     advice = "The model may fit some rows exactly: drop a term, or hold that parameter fixed."
+    if weighted:
+        advice += " A weight counts as that many identical rows, so try weights of 1 or less."
     if name.endswith(".rho"):
         advice = "rho is the correlation over one unit of time: count time in a smaller unit."
     return f"the likelihood is still rising where {name} reaches the limit of its search", advice

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtr
 
+from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.glmm.answers import Answers, interval_table, z_value
@@ -25,7 +26,6 @@ from kronfit.glmm.optimise import Optimum
 from kronfit.glmm.profile import profile
 from kronfit.glmm.rows import Rows
 from kronfit.glmm.summary import Text, summarise
-from kronfit.kernels.base import number
 from kronfit.limits import require_memory
 from kronfit.linalg.blas import threads_for
 from kronfit.linalg.kronecker import Kronecker
@@ -280,7 +280,7 @@ def _warm_start(model: Model, start: Fit | Mapping[str, float]) -> tuple[Array, 
     theta = [p.start for p in model.parameters]
     if not isinstance(start, Fit):
         for key, value in start.items():
-            theta[model.find_one(key)] = number(f"start[{key!r}]", value, -np.inf, np.inf)
+            theta[model.find_one(key)] = number(f"start[{key!r}]", value)
         return model.working(theta), None
     if start.family.link == model.family.link:
         known = {start.model.name(slot): value for slot, value in enumerate(start.theta)}

@@ -1,13 +1,13 @@
 """Which rows each round of a cross-validation fits to, and which it holds out."""
 
 from collections.abc import Callable, Sequence
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy.sparse.csgraph import dijkstra
 
+from kronfit.arguments import whole_number
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.glmm.axes import Axis, Coordinates, Levels, Times
@@ -58,9 +58,8 @@ def make_folds(
             f"by= must be one of {listed(SCHEMES)}, or a fold label for each row, such as "
             f"data[{by!r}]; got {by!r}."
         )
-    for name, value, least in (("folds", count, 1 + (by != "time")), ("horizon", horizon, 1)):
-        if not isinstance(value, Integral) or int(value) < least:
-            raise InputError(f"{name}= must be a whole number, {least} or more; got {value!r}.")
+    whole_number("folds", count, 1 + (by != "time"))
+    whole_number("horizon", horizon)
     labels = list(range(1, count + 1)) if count <= len(rows.kept) else []
     if by == "row":
         _require(len(rows.kept), count, "rows")

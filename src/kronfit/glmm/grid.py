@@ -114,14 +114,8 @@ class Grid:
 
     def at(self, theta: Array) -> "Field":
         """The field at these parameters: the same object as last time if none of its own moved."""
-        last = self._last
-        factors = tuple(
-            factor.at({name: float(theta[slot]) for name, slot in d.slots.items()})
-            for factor, d in zip(last.factors, self.dimensions, strict=True)
-        )
-        if factors != last.factors or theta[self.slot] != last.variance:
-            self._last = last = Field(self, float(theta[self.slot]), factors)
-        return last
+        self._last = field = self._last.at(theta)
+        return field
 
 
 Join = Callable[[Array, Array], Array]
@@ -135,6 +129,16 @@ class Field:
     grid: Grid
     variance: float
     factors: tuple[Factor, ...]
+
+    def at(self, theta: Array) -> "Field":
+        """At other parameters. What they leave unchanged is shared, with all that it has cached."""
+        factors = tuple(
+            factor.at({name: float(theta[slot]) for name, slot in self.slots(axis).items()})
+            for axis, factor in enumerate(self.factors)
+        )
+        variance = float(theta[self.grid.slot])
+        same = factors == self.factors and variance == self.variance
+        return self if same else Field(self.grid, variance, factors)
 
     @property
     def chain(self) -> Chain:

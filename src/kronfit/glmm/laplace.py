@@ -158,7 +158,10 @@ class _Search:
             a, change = rhs - weights * f, f - self.f
             size = inner(change * scale, change)
             if not np.abs(change).max() < 0.1 * model.unit and steps > 1:
-                f, a, whole = self._backtrack(f, a)
+                if model.solver.exact:
+                    f, a, whole = self._backtrack(f, a)
+                else:
+                    f, whole = self._shorten(change, weights)
                 self.stuck = not whole
             self._move(f, a)
             drift = (self.slopes.weight - weights) / scale
@@ -185,6 +188,16 @@ class _Search:
             if problem.merit(*trial) >= before - 1e-9 * abs(before):
                 return *trial, length == 1
         return f0, a0, False
+
+    def _shorten(self, change: Array, weights: Array) -> tuple[Array, bool]:
+        """The same by a lower bound on the gain that needs no `a`, which a rough solve blurs."""
+        none = np.zeros_like(change)
+        before = self.problem.merit(self.f, none)
+        slope = inner(self.slopes.score - np.abs(weights) * change, change)
+        for length in 0.5 ** np.arange(40):
+            if self.problem.merit(self.f + length * change, none) >= before + length * slope:
+                break
+        return self.f + length * change, length == 1
 
 
 class Laplace:
@@ -248,7 +261,7 @@ class Laplace:
         # The last row enters the gradient. The others only steer, unless the family is quadratic.
         accuracy = np.full(len(block), 1e-6 if family.quadratic else 2e-4)
         accuracy[-1:] = 1e-5 if curvature and not family.quadratic else 1e-6
-        need = Need("slopes", None if precise else accuracy)
+        need = Need("slopes", 1e-11 if precise else accuracy)
         moves = posterior.solve(block, need) if len(block) else block
         skew = np.zeros(model.n) if family.quadratic else moves[-1]
         u = skew if family.quadratic else block[-1] - weights * skew

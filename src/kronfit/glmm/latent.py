@@ -79,7 +79,7 @@ class Latent:
                 if slot in field.grid.slots[1:] and self._spread[j].any()
             ]
             steps = STEP * np.eye(len(self.x))
-            nudged.append([(j, field.grid.at(model.natural(self.x + steps[j]))) for j in uncertain])
+            nudged.append([(j, field.at(model.natural(self.x + steps[j]))) for j in uncertain])
         return nudged
 
     def targets(self, rows: Rows, term: int | None = None) -> list[Target]:

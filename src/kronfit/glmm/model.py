@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from scipy.linalg import qr, solve_triangular
 
+from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.glmm.design import Design
 from kronfit.glmm.families import Family, Response
@@ -19,7 +20,6 @@ from kronfit.glmm.rows import Rows
 from kronfit.glmm.solvers.choose import Job, choose, knot_counts
 from kronfit.glmm.start import find_start
 from kronfit.glmm.structure import NotEstimableError, Structure
-from kronfit.kernels.base import number
 from kronfit.limits import require_memory
 from kronfit.linalg.blas import matmul
 
@@ -69,9 +69,7 @@ class Model(Structure):
     def _set_basis(self) -> None:
         X, fixed, columns = self.rows.X, self.options.fixed, self.design.columns
         self.estimated = [j for j, name in enumerate(columns) if name not in fixed]
-        self._given = np.array(
-            [number(f"fixed[{c!r}]", fixed.get(c, 0.0), -np.inf, np.inf) for c in columns]
-        )
+        self._given = np.array([number(f"fixed[{c!r}]", fixed.get(c, 0.0)) for c in columns])
         self.offset = self.rows.offset + matmul(self._given[None], X.T)[0]
         self.p = len(self.estimated)
         q, r = qr(X[:, self.estimated], mode="economic", overwrite_a=True, check_finite=False)

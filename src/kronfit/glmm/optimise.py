@@ -111,7 +111,8 @@ class Search:
         x, gradient = self.point.x, self.point.gradient
         outward = np.where(x <= self.low + 1e-6, -1, 1 * (x >= self.high - 1e-6))
         for j in np.flatnonzero(outward * gradient > 0.5):
-            self.fail(*failures.past_its_bound(self.model.name(self.model.free[j - self.p])))
+            name = self.model.name(self.model.free[j - self.p])
+            self.fail(*failures.past_its_bound(name, bool(self.model.weights.max() > 1)))
         return outward != 0
 
     @property

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from kronfit.arguments import number
 from kronfit.errors import InputError
-from kronfit.kernels.base import number
 from kronfit.kernels.parameter import Parameter
 
 

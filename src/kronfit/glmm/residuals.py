@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
+from kronfit.arguments import one_of
 from kronfit.arrays import Seed, generator_from
-from kronfit.glmm.answers import one_of
 from kronfit.glmm.draws import fitted_draw
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def residuals(fit: "Result", *, scale: str = "normal", rng: Seed = 0) -> pd.Seri
     Under the true model they are independent and standard normal, or on `scale="uniform"` uniform.
     They are random: another `rng` gives another set, as valid. Do not average sets.
     """
-    one_of("scale", scale, "normal", "uniform")
+    one_of("scale", scale, ("normal", "uniform"))
     # A stream of its own: data simulated from the same seed would share their noise with the draw.
     generator = np.random.default_rng(generator_from(rng).integers(2**63))
     (lower, upper), *amounts = (

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from kronfit.arguments import one_of
 from kronfit.arrays import Array, Seed
 from kronfit.errors import ConvergenceError, InputError, TooLargeError
-from kronfit.glmm.answers import one_of
 from kronfit.glmm.design import Term, build_design
 from kronfit.glmm.draws import prior_eta
 from kronfit.glmm.fit import Fit, Result, fit_rows
@@ -45,7 +45,7 @@ def check_separability(
     "score" looks for an interaction between the axes, and refits the model once a simulation.
     "sum" takes the likelihood ratio against a sum of two such terms, and costs far more.
     """
-    one_of("method", method, "score", "sum")
+    one_of("method", method, ("score", "sum"))
     count = check_simulations(simulations)
     tested = _select(require_fit(fit, "check_separability"), term)
     for part, k in tested:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.glmm.design import Design, Term
@@ -17,7 +18,7 @@ from kronfit.glmm.families import Family
 from kronfit.glmm.grid import Dimension, Grid
 from kronfit.glmm.priors import Prior
 from kronfit.glmm.rows import Rows, TermRows
-from kronfit.kernels.base import Stationary, number
+from kronfit.kernels.base import Stationary
 from kronfit.kernels.factor import Factor
 from kronfit.kernels.parameter import Parameter, Positive
 

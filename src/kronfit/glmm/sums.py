@@ -8,7 +8,7 @@ from kronfit.glmm.grid import Field
 from kronfit.glmm.latent import Latent
 from kronfit.glmm.rows import Rows
 from kronfit.glmm.solvers.base import Need
-from kronfit.glmm.targets import Target, blocks, cross_matrix
+from kronfit.glmm.targets import Target, blocks, cross_matrix, grouped
 from kronfit.linalg.blas import along, matmul, threads_for
 
 PAIRS = 1024
@@ -17,7 +17,7 @@ PAIRS = 1024
 def sum_variances(latent: Latent, rows: Rows, group: Array, amounts: Array) -> Array:
     """For each group 0, 1, ..., the variance of the sum of amounts times eta."""
     count, weights = int(group.max()) + 1, latent.posterior.weights
-    members = np.split(np.argsort(group, kind="stable"), np.cumsum(np.bincount(group))[:-1])
+    members = grouped(group, count)
     with threads_for(latent.model.solver.order):
         effects = sum(
             (

@@ -1,5 +1,6 @@
 """Rows to predict at, and their prior covariance with a field."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy as np
 from kronfit.arrays import Array
 from kronfit.glmm.grid import Field, Grid
 from kronfit.glmm.rows import TermRows
+from kronfit.kernels.factor import Factor
 from kronfit.linalg.blas import matmul
 
 BLOCK = 1 << 22  # the entries of a temporary array
@@ -19,6 +21,12 @@ def blocks(count: int, width: float) -> Iterator[slice]:
     """Slices of range(count), such that an array of this width on each is a block at most."""
     step = max(int(BLOCK / max(width, 1)), 1)
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def grouped(code: Array, count: int) -> list[Array]:
+    """The positions at which `code` is 0, those at which it is 1, and so on."""
+    ends = np.cumsum(np.bincount(code, minlength=count))
+    return np.split(np.argsort(code, kind="stable"), ends[:-1])
 
 
 def row_kronecker(parts: Sequence[Array], rows: int) -> Array:
@@ -35,6 +43,7 @@ class Target:
     points: tuple[Array, ...]
     index: tuple[Array, ...]
     multiplier: Array
+    _crosses: dict[Factor, Array] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def on(cls, grid: Grid, rows: TermRows) -> "Target":
@@ -56,6 +65,16 @@ class Target:
         used = [np.unique(index[rows], return_inverse=True) for index in self.index]
         points = tuple(p[kept] for p, (kept, _) in zip(self.points, used, strict=True))
         return Target(points, tuple(index for _, index in used), self.multiplier[rows])
+
+    def cross(self, field: Field, axis: int) -> Array:
+        """The covariances of this target's points with the field's own, along one axis."""
+        factor = field.factors[axis]
+        if factor not in self._crosses:
+            points = self.points[axis]
+            self._crosses[factor] = matrix = np.empty((len(points), factor.size))
+            for part in blocks(len(points), 16 * factor.size):  # temporaries stay in the cache
+                matrix[part] = factor.cross(points[part])
+        return self._crosses[factor]
 
     def product(self, parts: Sequence[Array], first: int = 0) -> Array:
         """For each row, the product over the axes from `first` on of a value given per point."""
@@ -110,13 +129,19 @@ def cross_cells(field: Field, target: Target, cells: Array) -> Array:
                 x = field.factors[axis].extend(target.points[axis], x, axis + 1)
             result[part] = x.reshape(len(x), -1).take(flat, axis=1)
     else:
-        crosses = [f.cross(p) for f, p in zip(field.factors[1:], target.points[1:], strict=True)]
+        crosses = [target.cross(field, axis) for axis in range(1, len(shape))]
         for part in blocks(count, shape[0] * field.grid.section):
             x = field.factors[0].extend(target.points[0], cells[part], 1)
             x = x.reshape(len(x), shape[0], -1)
-            for rows in blocks(len(target), x[:, 0].size):
-                section = target.section(crosses, rows)
-                result[part, rows] = np.einsum("kns,ns->kn", x[:, target.index[0][rows]], section)
+            if len(target) < 8 * shape[0]:
+                for rows in blocks(len(target), x[:, 0].size):
+                    section, own = target.section(crosses, rows), x[:, target.index[0][rows]]
+                    result[part, rows] = np.einsum("kns,ns->kn", own, section)
+                continue
+            for t, members in enumerate(grouped(target.index[0], shape[0])):
+                for rows in blocks(len(members), field.grid.section):
+                    section = target.section(crosses, members[rows])
+                    result[part, members[rows]] = matmul(x[:, t], section.T)
     return result * (field.variance * target.multiplier)
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from kronfit.arguments import number
 from kronfit.errors import InputError
 from kronfit.glmm.axes import Axis, Coordinates, Levels, Times
 from kronfit.glmm.expressions import FUNCTIONS, Evaluator, constant
@@ -17,7 +18,6 @@ from kronfit.glmm.labels import listed
 from kronfit.glmm.rows import TermRows
 from kronfit.glmm.syntax import Node
 from kronfit.kernels import KERNELS, Kernel
-from kronfit.kernels.base import number
 
 
 class Objects:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from kronfit.arguments import number
 from kronfit.arrays import Array, Seed, generator_from
 from kronfit.errors import ConvergenceError, InputError
 from kronfit.glmm.fit import Fit, Result
@@ -15,7 +16,6 @@ from kronfit.glmm.folds import Folds, make_folds
 from kronfit.glmm.rows import Rows
 from kronfit.glmm.scores import Forecast, score_rows
 from kronfit.glmm.structure import NotEstimableError
-from kronfit.kernels.base import number
 from kronfit.parallel import seeded_map
 
 

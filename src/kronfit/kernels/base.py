@@ -3,13 +3,13 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.distance import cdist
 
+from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.kernels.parameter import Parameter
@@ -118,14 +118,6 @@ class Stationary(Kernel):
 
     def diagonal(self, points: Array, values: Values) -> Array:
         return np.ones(len(points))
-
-
-def number(what: str, value: Any, low: float, high: float) -> float:
-    """`value` as a float, if it lies strictly between `low` and `high`."""
-    if isinstance(value, bool) or not isinstance(value, Real) or not low < float(value) < high:
-        limit = f"above {low:g}" if math.isinf(high) else f"between {low:g} and {high:g}"
-        raise InputError(f"{what} must be a number {limit}, not {value!r}.")
-    return float(value)
 
 
 def decay_chain(transition: Array, slope: Array | None = None) -> Chain:

@@ -117,7 +117,9 @@ class Factor:
         if points is self.points:
             return np.arange(self.size)
         own = self._once("positions", lambda: {p: i for i, p in enumerate(_keys(self.points))})
-        return np.array([own.get(p, -1) for p in _keys(points)], dtype=int)
+        position, likely = np.full(len(points), -1), np.isin(points[:, 0], self.points[:, 0])
+        position[likely] = [own.get(p, -1) for p in _keys(points[likely])]
+        return position
 
     def covariance(self, a: Array, b: Array) -> Array:
         return self.kernel.evaluate(self.kernel.geometry(a, b), self.values)
@@ -136,17 +138,23 @@ class Factor:
             return self.apply(x, axis).take(known, axis)
         return along(self.cross(points), x, axis)
 
-    def interpolate(self, points: Array) -> tuple[Array, Array]:
+    def interpolate(self, points: Array, cross: Callable[[], Array]) -> tuple[Array, Array]:
         """The kriging weights of new points, and the variance that they account for."""
-        known = self.locate(points)
-        weights, explained = np.zeros((len(points), self.size)), self.variance(points).copy()
-        weights[known >= 0, known[known >= 0]] = 1.0
-        if (new := known < 0).any():
+        position = self.locate(points)
+        known = np.flatnonzero(position >= 0)
+        weights, explained = np.zeros((len(points), self.size)), np.empty(len(points))
+        if len(known) < len(points):
             values, vectors = self.modes(np.ones(self.size))
             kept = values > 1e-13 * values[-1]
-            whitener = vectors[:, kept] / np.sqrt(values[kept])
-            whitened = matmul(self.cross(points[new]), whitener)
-            weights[new], explained[new] = matmul(whitened, whitener.T), (whitened**2).sum(axis=1)
+            whitener, matrix = vectors[:, kept] / np.sqrt(values[kept]), cross()
+            for start in range(0, len(points), 1024):
+                part = slice(start, start + 1024)
+                whitened = matmul(matrix[part], whitener)
+                weights[part] = matmul(whitened, whitener.T)
+                explained[part] = np.einsum("ij,ij->i", whitened, whitened)
+            weights[known] = 0.0
+        weights[known, position[known]] = 1.0
+        explained[known] = self.variance(points)[known]
         return weights, explained
 
     def bracket(self, points: Array) -> Bracket:

@@ -8,9 +8,10 @@ import numpy as np
 from scipy import special
 from scipy.spatial import KDTree
 
+from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.errors import InputError
-from kronfit.kernels.base import Chain, Stationary, Values, decay_chain, number
+from kronfit.kernels.base import Chain, Stationary, Values, decay_chain
 from kronfit.kernels.parameter import Parameter, Positive, Real
 
 STRETCHES = ("stretch_x", "stretch_xy")

@@ -6,9 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.errors import InputError
-from kronfit.kernels.base import Chain, Kernel, Stationary, Values, decay_chain, number
+from kronfit.kernels.base import Chain, Kernel, Stationary, Values, decay_chain
 from kronfit.kernels.parameter import Between, Decay, Parameter, Positive
 
 

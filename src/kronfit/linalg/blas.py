@@ -5,9 +5,9 @@ times slower than staying with one. Heavy work therefore goes through SciPy's, f
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import numpy as np
@@ -80,6 +80,11 @@ def inner(a: Array, b: Array) -> float:
         return 0.0
     order: Any = "F" if a.flags.f_contiguous and b.flags.f_contiguous else "C"
     return float(routine("dot", np.result_type(a, b))(a.ravel(order), b.ravel(order)))
+
+
+def outer(vectors: Sequence[Array]) -> Array:
+    """The array with one axis for each vector, whose entries are the products of theirs."""
+    return reduce(np.multiply.outer, vectors, np.ones(()))
 
 
 def eigh(matrix: Array) -> tuple[Array, Array]:

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.sparse.linalg import LinearOperator
 
+from kronfit.arguments import whole_number
 from kronfit.arrays import Array, Seed, generator_from
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
@@ -163,9 +163,7 @@ class Kronecker(LinearOperator):
 
         The default seed gives the same draws at every call. Pass a generator for new ones.
         """
-        if size is not None and (not isinstance(size, Integral) or size < 0):
-            raise InputError(f"size must be a whole number of draws; got {size!r}.")
-        count, cells = 1 if size is None else size, self.shape[0]
+        count, cells = 1 if size is None else whole_number("size", size, 0), self.shape[0]
         require_memory(24.0 * count * cells, f"{count:,} draws of {cells:,} cells", "Draw fewer.")
         grid = generator_from(rng).standard_normal((count, *self.sizes))
         for axis, factor in enumerate(self._factors.values(), start=1):

@@ -32,7 +32,7 @@ def cholesky(matrix: Array) -> Array:
 
 def invert_factored(lower: Array) -> Array:
     """The inverse of a matrix from its Cholesky factor, which is overwritten."""
-    return _mirror(routine("lauum", lower.dtype)(invert_triangle(lower), 1, 1)[0])
+    return mirror(routine("lauum", lower.dtype)(invert_triangle(lower), 1, 1)[0])
 
 
 def invert(matrix: Array) -> tuple[Array, float]:
@@ -60,12 +60,16 @@ def invert_indefinite(matrix: Array) -> tuple[Array, float, int]:
 
 def root(matrix: Array) -> Array:
     """R with R R' equal to a positive semidefinite matrix, and as many columns as its rank."""
+    # Pivoting breaks ties by rounding, so draws from the root would differ between machines.
+    lower, info = routine("potrf")(matrix, 1, 1)
+    if not info and (lower.diagonal() ** 2 > 1e-10 * matrix.diagonal()).all():
+        return lower
     factor, pivots, rank, _ = routine("pstrf")(matrix, lower=1)
     return np.tril(factor[:, :rank])[np.argsort(pivots)]
 
 
-def _mirror(lower: Array) -> Array:
-    """The symmetric matrix with this lower triangle; the upper one must be zero."""
+def mirror(lower: Array) -> Array:
+    """The symmetric matrix with this lower triangle; the upper must be zero. It may overwrite."""
     n = len(lower)
     if n <= 256:
         full = np.add(lower, lower.T, order="F")
@@ -73,6 +77,6 @@ def _mirror(lower: Array) -> Array:
         return full
     for start in range(0, n, 128):  # in strips, which stay in the cache
         strip, below = slice(start, start + 128), slice(start + 128, n)
-        lower[strip, strip] = _mirror(lower[strip, strip])
+        lower[strip, strip] = mirror(lower[strip, strip])
         lower[strip, below] = lower[below, strip].T
     return lower

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from kronfit.arguments import number, one_of, whole_number
 from kronfit.arrays import Array, Seed, generator_from
 from kronfit.errors import ConvergenceError, InputError
-from kronfit.kernels.base import number
 from kronfit.linalg.blas import matmul, threads_for
 from kronfit.matrix import general, unfold
 from kronfit.matrix.descent import Descent
@@ -23,7 +23,6 @@ from kronfit.matrix.likelihood import check_matrix_t
 from kronfit.matrix.means import design_for
 from kronfit.matrix.residuals import Residuals
 from kronfit.matrix.samples import Samples, read_samples
-from kronfit.matrix.thresholds import whole_number
 from kronfit.matrix.verdict import MLEError, Verdict
 
 TOLERANCE = 1e-8
@@ -62,10 +61,10 @@ def mle(
     method: "flipflop" runs plain sweeps, after the verdict, and keeps their trace.
     tol: the Frobenius norm, of the whitened covariances minus I, at which to stop.
     """
-    _choose("nonunique", nonunique, "raise", "any")
-    _choose("method", method, "auto", "flipflop")
+    one_of("nonunique", nonunique, ("raise", "any"))
+    one_of("method", method, ("auto", "flipflop"))
     tol = number("tol", tol, 0, 1)
-    limit = None if max_iter is None else whole_number(max_iter, "max_iter")
+    limit = None if max_iter is None else whole_number("max_iter", max_iter)
     weight = None if _is(shrinkage, "cv") else _weight(shrinkage)
     freedom = None if _is(df, "estimate") else _freedom(df)
     samples, generator = read_samples(Y, sample, axes, value), generator_from(rng)
@@ -122,11 +121,6 @@ def diagnose(
 
 def _is(value: Any, word: str) -> bool:
     return isinstance(value, str) and value == word
-
-
-def _choose(name: str, value: Any, *words: str) -> None:
-    if not any(_is(value, word) for word in words):
-        raise InputError(f"{name} must be {' or '.join(map(repr, words))}; got {value!r}.")
 
 
 def _weight(shrinkage: Any) -> float:

@@ -6,6 +6,7 @@ import numpy as np
 import scipy.linalg
 
 from kronfit.arrays import Array
+from kronfit.linalg.blas import outer
 from kronfit.matrix import unfold
 
 _EVEN = 1.5
@@ -47,7 +48,7 @@ def _additive_fit(variances: Array) -> list[Array]:
 
 
 def _evened(variances: Array, weights: list[Array]) -> tuple[list[Array], bool]:
-    work = (np.sqrt(variances) * unfold.outer(weights)) ** 2
+    work = (np.sqrt(variances) * outer(weights)) ** 2
     for _ in range(20):
         worst = 1.0
         for k, m in enumerate(work.shape):

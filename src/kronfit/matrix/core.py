@@ -14,9 +14,9 @@ from scipy.optimize import minimize_scalar
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 from scipy.special import betaln, expit
 
+from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.errors import InputError
-from kronfit.kernels.base import number
 from kronfit.limits import require_memory
 from kronfit.matrix import unfold
 from kronfit.matrix.api import mle

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from kronfit.arguments import whole_number
 from kronfit.arrays import Array, Seed, generator_from
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
@@ -18,7 +19,6 @@ from kronfit.matrix.likelihood import Law
 from kronfit.matrix.means import covariate_rows
 from kronfit.matrix.residuals import check_magnitudes
 from kronfit.matrix.samples import Axes, Samples, read_samples
-from kronfit.matrix.thresholds import whole_number
 from kronfit.matrix.verdict import Verdict
 
 if TYPE_CHECKING:
@@ -154,7 +154,7 @@ class Estimate:
 
     def sample(self, n: int = 1, *, at: Any = None, rng: Seed = 0) -> Any:
         """n draws from the fitted law."""
-        n, generator = whole_number(n, "n"), generator_from(rng)
+        n, generator = whole_number("n", n), generator_from(rng)
         require_memory(32 * n * prod(self.shape), f"Drawing {n:,} samples", "Draw fewer at a time.")
         z = generator.standard_normal((n, *self.shape))
         if self.df < inf:  # the row precision is Wishart, drawn by Bartlett's factor

@@ -9,6 +9,7 @@ import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.limits import memory_budget
+from kronfit.linalg.blas import outer
 from kronfit.matrix import unfold
 from kronfit.matrix.residuals import Residuals, Stream
 from kronfit.matrix.samples import Combine, Parts, Samples, add
@@ -161,7 +162,7 @@ class Frame:
             for root, precision in zip(self.roots, precisions, strict=True)
         )
         if self.offsets is not None:
-            growth += float((self.offsets * unfold.outer(precisions)).sum())
+            growth += float((self.offsets * outer(precisions)).sum())
         return self.rounding * growth**0.5
 
 

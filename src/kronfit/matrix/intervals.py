@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
+from kronfit.arguments import number
 from kronfit.arrays import Array
-from kronfit.kernels.base import number
 from kronfit.linalg.blas import inner, matmul
 from kronfit.matrix.factors import FREE_VARIANCES, KERNELS, Parametric, positions
 from kronfit.matrix.verdict import Verdict

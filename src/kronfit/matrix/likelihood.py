@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import gammaln
 
+from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.errors import InputError
-from kronfit.kernels.base import number
 from kronfit.linalg.blas import along
 from kronfit.matrix import missing, unfold
 from kronfit.matrix.means import Design, design_for

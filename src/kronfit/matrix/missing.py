@@ -10,7 +10,7 @@ import numpy as np
 from kronfit.arrays import Array
 from kronfit.errors import InputError, TooLargeError
 from kronfit.limits import require_memory
-from kronfit.linalg.blas import matmul, routine
+from kronfit.linalg.blas import matmul, outer, routine
 from kronfit.matrix import unfold
 from kronfit.matrix.means import Design
 from kronfit.matrix.samples import Parts, Samples
@@ -38,7 +38,7 @@ def complete(residuals: Array, whiteners: Sequence[Array]) -> Completion:
     # With unit diagonals, the solves below do not depend on units.
     sizes = [np.sqrt(unfold.row_squares(a.T)) for a in whiteners]
     units = [a / size for a, size in zip(whiteners, sizes, strict=True)]
-    precisions, scale = [matmul(a.T, a) for a in units], unfold.outer(sizes).ravel()
+    precisions, scale = [matmul(a.T, a) for a in units], outer(sizes).ravel()
     touched = np.flatnonzero(gaps.any(axis=1))
     pull = unfold.each_along(precisions, (residuals[touched] * scale).reshape(-1, *shape))
     pull = pull.reshape(len(touched), len(scale))

@@ -12,7 +12,7 @@ import scipy.linalg
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
-from kronfit.linalg.blas import matmul, routine
+from kronfit.linalg.blas import matmul, outer, routine
 from kronfit.matrix import unfold
 from kronfit.matrix.balance import balance
 from kronfit.matrix.means import Design, design_for
@@ -88,7 +88,7 @@ class Residuals:
 
     @cached_property
     def _centring(self) -> Centring:
-        scale = unfold.outer(self.scales) * (self.variances > 0)
+        scale = outer(self.scales) * (self.variances > 0)
         return replace(self._raw, scale=scale.ravel())
 
     @cached_property

@@ -6,9 +6,9 @@ normal models via castling transforms", which contains the matrix case.
 
 from collections.abc import Iterable
 from math import prod
-from numbers import Integral
 from typing import Any, NamedTuple
 
+from kronfit.arguments import whole_number
 from kronfit.errors import InputError, TooLargeError
 from kronfit.matrix.verdict import Verdict
 
@@ -24,17 +24,11 @@ class SampleSize(NamedTuple):
     unique: int
 
 
-def whole_number(value: Any, what: str, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{what} must be a whole number, at least {least}; got {value!r}.")
-    return int(value)
-
-
 def checked_shape(shape: Iterable[int]) -> tuple[int, ...]:
     lengths = tuple(shape) if isinstance(shape, Iterable) else ()
     if not lengths:
         raise InputError(f"Give the shape of one sample, such as (64, 256); got {shape!r}.")
-    lengths = tuple(whole_number(m, "The length of an axis") for m in lengths)
+    lengths = tuple(whole_number("The length of an axis", m) for m in lengths)
     if len(lengths) > MAX_AXES or max(lengths) > MAX_LENGTH:
         raise TooLargeError(
             f"A sample may have {MAX_AXES} axes of length {MAX_LENGTH:,}; "
@@ -53,7 +47,7 @@ def samples_lost(mean: Any) -> int:
         return int(mean == "free")
     if hasattr(mean, "rank"):
         return int(mean.rank)
-    return whole_number(mean, "The rank of the design of the mean", least=0)
+    return whole_number("The rank of the design of the mean", mean, least=0)
 
 
 def zero_mean_verdict(shape: Iterable[int], n: int) -> Verdict:
@@ -89,7 +83,7 @@ def generic_verdict(shape: Iterable[int], n: int, mean: Any = "free") -> Verdict
 
     `mean` is "free", "zero", a `Regression`, a `Groups`, or the rank of the design of the mean.
     """
-    return zero_mean_verdict(checked_shape(shape), whole_number(n, "n") - samples_lost(mean))
+    return zero_mean_verdict(checked_shape(shape), whole_number("n", n) - samples_lost(mean))
 
 
 def steps_defined_from(shape: tuple[int, ...]) -> int:

@@ -1,12 +1,13 @@
 """Products along one axis of a C-ordered array, and the small factorisations between them."""
 
 from collections.abc import Sequence
-from functools import cache, reduce
+from functools import cache
 
 import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.linalg.blas import along, eigh, inner, matmul, routine
+from kronfit.linalg.symmetric import invert_triangle, mirror
 
 
 def unfolded(z: Array, axis: int) -> Array:
@@ -26,13 +27,11 @@ def half_gram(z: Array, axis: int) -> Array:
 
 
 def mirrored(lower: Array) -> Array:
-    full = np.add(lower, lower.T, order="C")
-    full.flat[:: len(full) + 1] *= 0.5
-    return full
+    return mirror(lower.copy("F")).T
 
 
 def gram(z: Array, axis: int) -> Array:
-    return mirrored(half_gram(z, axis))
+    return mirror(half_gram(z, axis)).T
 
 
 def cross(a: Array, b: Array, axis: int) -> Array:
@@ -62,7 +61,7 @@ def lower_product(a: Array, b: Array) -> Array:
 
 
 def lower_inverse(lower: Array) -> Array:
-    return routine("trtri", lower.dtype)(lower, lower=1)[0]
+    return invert_triangle(lower.copy("F"))
 
 
 def cholesky(matrix: Array) -> Array | None:
@@ -77,10 +76,6 @@ def row_squares(matrix: Array) -> Array:
 
 def norm(x: Array) -> float:
     return inner(x, x) ** 0.5
-
-
-def outer(vectors: Sequence[Array]) -> Array:
-    return reduce(np.multiply.outer, vectors)
 
 
 def margin(cells: Array, k: int) -> Array:

@@ -11,9 +11,10 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from scipy.spatial import KDTree
 
+from kronfit.arguments import one_of
 from kronfit.arrays import Array
 from kronfit.errors import InputError
-from kronfit.glmm.answers import one_of, z_value
+from kronfit.glmm.answers import z_value
 from kronfit.glmm.axes import Levels
 from kronfit.glmm.fit import Result
 from kronfit.glmm.labels import find_labels, listed
@@ -47,7 +48,7 @@ def field(
     show: str = "estimate",
     areas: Any = None,
 ) -> None:
-    one_of("show", show, "estimate", "se")
+    one_of("show", show, ("estimate", "se"))
     view = _View(Layout.of(part_of(fit, part), term), at or {}, show)
     layout = view.layout
     if times is not None and layout.time is None:

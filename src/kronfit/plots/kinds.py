@@ -6,8 +6,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from kronfit.arguments import one_of
 from kronfit.errors import InputError
-from kronfit.glmm.answers import one_of
 from kronfit.glmm.fit import Result
 from kronfit.matrix.estimate import Estimate
 from kronfit.matrix.plan import Plan
@@ -35,7 +35,7 @@ def kinds_for(fit: Any) -> dict[str, Callable[..., None]]:
 def draw(figure: Figure, fit: Any, kind: str | None, **options: Any) -> None:
     kinds = kinds_for(fit)
     kind = next(iter(kinds)) if kind is None else kind
-    one_of("For this fit, the kind of plot", kind, *kinds)
+    one_of("For this fit, the kind of plot", kind, kinds)
     known = list(inspect.signature(kinds[kind]).parameters)[2:]
     if unknown := [name for name in options if name not in known]:
         raise InputError(

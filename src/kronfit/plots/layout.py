@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from kronfit.arguments import one_of
 from kronfit.arrays import Array
 from kronfit.errors import InputError
-from kronfit.glmm.answers import one_of
 from kronfit.glmm.axes import Axis, Coordinates, Times
 from kronfit.glmm.fit import Fit, Result
 from kronfit.plots.canvas import label_ticks
@@ -24,7 +24,7 @@ def part_of(fit: Result, part: str | None) -> Fit:
         return fit._parts[-1]
     if len(fit._parts) == 1:
         raise InputError("part= applies to hurdle models only.")
-    one_of("part", part, "presence", "positive")
+    one_of("part", part, ("presence", "positive"))
     return fit._parts[part == "positive"]
 
 

@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.glmm.fit import Result
 from kronfit.glmm.frames import as_frame
 from kronfit.glmm.labels import listed
-from kronfit.kernels.base import number
 from kronfit.plots.canvas import BLUE, GREY, MAX_PANELS, panels, short, spread, title
 from kronfit.plots.layout import Layout, NothingToDraw
 

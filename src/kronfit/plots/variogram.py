@@ -15,8 +15,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from scipy.sparse.csgraph import dijkstra
 
+from kronfit.arguments import whole_number
 from kronfit.arrays import Array, Seed, generator_from
-from kronfit.glmm.answers import draw_count
 from kronfit.glmm.axes import Levels
 from kronfit.glmm.families import Response
 from kronfit.glmm.fit import Fit, Result
@@ -64,7 +64,7 @@ def variogram(
         raise NothingToDraw(f"{layout.title} has too few pairs in space or time for a variogram.")
     results = [
         [curve.semivariance(values) for curve in curves]
-        for values in _departures(layout.fit, draw_count(simulations), generator)
+        for values in _departures(layout.fit, whole_number("simulations", simulations), generator)
     ]
     kinds = list(dict.fromkeys(curve.lag is None for curve in curves))
     grid = panels(figure, len(kinds), 2, (4.2, 3.3))

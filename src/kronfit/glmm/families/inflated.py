@@ -36,7 +36,8 @@ class ZeroInflated(Family):
 
     def _shares(self, response: Response, eta: Array, values: Values) -> tuple[Array, Array]:
         """The probabilities, given y, that a row came from the counts and that it did not."""
-        counted, extra = logistic_pair(self._log_odds(response, eta, values))
+        zeros = Response(np.zeros_like(response.y))
+        counted, extra = logistic_pair(self._log_odds(zeros, eta, values))
         return np.where(response.y > 0, 1.0, counted), np.where(response.y > 0, 0.0, extra)
 
     def log_kernel(self, response: Response, eta: Array, values: Values) -> Array:

@@ -25,17 +25,21 @@ class NegativeBinomial1(Counts):
 
     def _kernel(self, response: Response, t: Array, values: Values) -> Array:
         phi = values["dispersion"]
-        a = _shape(t, phi)
-        return response.y * t + log_rising(a, response.y) - a * np.log1p(phi)
+        a, y = np.broadcast_arrays(_shape(t, phi), response.y)
+        kernel, counted = y * t - a * np.log1p(phi), y > 0
+        kernel[counted] += log_rising(a[counted], y[counted])
+        return kernel
 
     def log_constant(self, response: Response, values: Values) -> Array:
         return -special.gammaln(response.y + 1) - response.y * np.log1p(values["dispersion"])
 
     def _slopes(self, response: Response, t: Array, values: Values) -> Slopes:
         phi = values["dispersion"]
-        a = _shape(t, phi)
-        first, second, third = rising_slopes(a, response.y)
-        rate = a * np.log1p(phi)
+        a, y = np.broadcast_arrays(_shape(t, phi), response.y)
+        rising, counted, rate = np.zeros((3, *a.shape)), y > 0, a * np.log1p(phi)
+        for own, part in zip(rising, rising_slopes(a[counted], y[counted]), strict=True):
+            own[counted] = part
+        first, second, third = rising
         return Slopes(first - rate, rate - second, rate - third)
 
     def _information(self, response: Response, t: Array, values: Values) -> Array:

@@ -4,6 +4,7 @@ Several terms that share the axis stack their sections into one state.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from kronfit.arrays import Array
 from kronfit.glmm.grid import Field, Grid
 from kronfit.glmm.solvers.base import PLAIN, Cost, Need, Posterior, Solver, Sweep, seconds
 from kronfit.glmm.solvers.observations import Coupled, Diagonal, Observations, stacked_projection
-from kronfit.glmm.targets import Target, blocks, prior_variance
+from kronfit.glmm.targets import Target, blocks, grouped, prior_variance
 from kronfit.linalg.blas import matmul, product_for, routine
 
 SINGLE_FROM = 80  # states, from which rough steps gain from single precision
@@ -158,16 +159,17 @@ class MarkovPosterior(Posterior):
     def variance_at(self, targets: Sequence[Target]) -> Array:
         reads = [_Reading(*pair) for pair in zip(self.fields, targets, strict=True)]
         variance = np.sum([read.unexplained for read in reads], axis=0)
-        following = reads[0].left + 1
-        ends = np.cumsum(np.bincount(following, minlength=self._times + 1))
-        groups = np.split(np.argsort(following, kind="stable"), ends[:-1])
+        groups = grouped(reads[0].left + 1, self._times + 1)
+        first = int(reads[0].left.min()) + 1
 
         def settle(t: int, block: Array | None) -> None:
             """The rows from time t - 1 up to time t: filter forward to them, then smooth."""
             for part in blocks(len(groups[t]), 8 * self._states):
                 rows = groups[t][part]
                 parts = [read.vectors(rows) for read in reads]
-                c, back, fresh, ahead = (np.hstack(p) for p in zip(*parts, strict=True))
+                c, back, fresh, ahead = (
+                    np.hstack(p) if len(p) > 1 else p[0] for p in zip(*parts, strict=True)
+                )
                 y = matmul(c * fresh, self._prior) if fresh.any() else np.zeros_like(c)
                 if t:
                     y += matmul(c * back, self._filtered[t - 1]) * back
@@ -179,7 +181,7 @@ class MarkovPosterior(Posterior):
         settle(self._times, None)
         for t, block in self._backward():
             settle(t, block)
-            if not t or not ends[t - 1]:
+            if t <= first:
                 break
         return variance
 
@@ -194,8 +196,10 @@ class _Reading:
         fresh = bracket.variance - back * bracket.with_left
         ahead = bracket.with_right / np.maximum(bracket.variance, 1e-300)
         self._steps, self.left = np.array([back, fresh, ahead]), bracket.left[target.index[0]]
-        pairs = zip(field.factors[1:], target.points[1:], strict=True)
-        kriged = [factor.interpolate(points) for factor, points in pairs]
+        kriged = [
+            factor.interpolate(target.points[axis], partial(target.cross, field, axis))
+            for axis, factor in enumerate(field.factors[1:], 1)
+        ]
         self._weights = [weights for weights, _ in kriged]
         explained = target.product([bracket.variance, *(part for _, part in kriged)])
         self.unexplained = prior_variance(field, target)

@@ -6,7 +6,7 @@ lambda_j H_j^-1, where H_j = Q + lambda_j diag(d) is tridiagonal too.
 """
 
 from collections.abc import Sequence
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,8 @@ from kronfit.arrays import Array
 from kronfit.glmm.grid import Field
 from kronfit.glmm.solvers.precision import Bridge, add_time_gradient, tridiagonal
 from kronfit.glmm.targets import Target, blocks
-from kronfit.linalg.blas import along, inner, matmul, routine
+from kronfit.linalg.blas import along, inner, matmul, outer, routine
 from kronfit.linalg.recursion import recur
-
-
-def outer(vectors: Sequence[Array]) -> Array:
-    return reduce(np.multiply.outer, vectors, np.ones(()))
 
 
 def margins(cells: Array) -> list[Array]:
@@ -149,7 +145,7 @@ class Modes:
         for j, vectors in enumerate(self._vectors[np.dtype(float)]):
             values = self._spectra[j]
             inverse = np.divide(1, values, np.zeros(len(values)), where=values > 1e-14 * values[-1])
-            cross = field.factors[j + 1].cross(target.points[j + 1])
+            cross = target.cross(field, j + 1)
             loadings.append(matmul(cross * self.scales[j], vectors) ** 2 * inverse)
         prior = target.product([bridge.explained, *(part.sum(axis=1) for part in loadings)])
         shape = tuple(map(len, target.points))

@@ -9,6 +9,7 @@ from scipy import sparse
 from kronfit.arrays import Array
 from kronfit.glmm.grid import Grid, Projection
 from kronfit.glmm.solvers.base import filtered_diagonal, noise_of
+from kronfit.glmm.targets import grouped
 from kronfit.linalg.blas import eigh, matmul, routine
 from kronfit.linalg.symmetric import cholesky, invert, invert_factored, invert_indefinite
 
@@ -134,8 +135,7 @@ class Coupled(Observations):
         omega = sparse.csr_array(projection.matrix.T @ (projection.matrix * weights[:, None]))
         parts = [omega[t * n : (t + 1) * n, t * n : (t + 1) * n] for t in range(times)]
         self._omega = [part.toarray() for part in parts] if n <= 150 else parts
-        time = projection.index[0] // n
-        self._rows = np.split(np.argsort(time), np.cumsum(np.bincount(time, minlength=times))[:-1])
+        self._rows = grouped(projection.index[0] // n, times)
         self._variances = np.empty(len(weights))
 
     def update(self, t: int, predicted: Array, out: Array) -> None:

@@ -10,8 +10,9 @@ import numpy as np
 from kronfit.arrays import Array
 from kronfit.glmm.grid import Grid
 from kronfit.glmm.solvers.base import PLAIN, Cost, Need, Posterior, Solver, Sweep, seconds
-from kronfit.glmm.solvers.modes import Modes, margins, outer
+from kronfit.glmm.solvers.modes import Modes, margins
 from kronfit.glmm.targets import Target, blocks, prior_variance
+from kronfit.linalg.blas import outer
 
 
 def product_scales(grid: Grid, weights: Array | None) -> list[Array] | None:

@@ -1,7 +1,7 @@
 """The samples that a test works on: their residuals, less any levels that add nothing."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -18,11 +18,6 @@ from kronfit.matrix.means import Design, design_for
 from kronfit.matrix.residuals import Residuals, residuals_of
 from kronfit.matrix.samples import Axes, Samples, read_samples
 from kronfit.matrix.verdict import Verdict
-
-
-def choice(name: str, value: Any, allowed: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in allowed:
-        raise InputError(f"{name} must be one of {', '.join(map(repr, allowed))}; got {value!r}.")
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from scipy.special import chdtrc
 
+from kronfit.arguments import one_of
 from kronfit.arrays import Array, Seed
 from kronfit.errors import InputError
 from kronfit.linalg.blas import along
 from kronfit.linalg.factor import Factor
 from kronfit.matrix.factors import parameter_count, positions
-from kronfit.matrix.hypothesis.data import Data, choice, read_data
+from kronfit.matrix.hypothesis.data import Data, read_data
 from kronfit.matrix.hypothesis.engine import drop_in_level, fit, one_structured
 from kronfit.matrix.hypothesis.montecarlo import Draw, MonteCarloTest, draw_white
 from kronfit.matrix.hypothesis.structures import NESTED, UNSTRUCTURED, Structure
@@ -61,7 +62,7 @@ def test_factor(
     law is free of parameters, and otherwise a parametric bootstrap; `method="chi2"` asks for the
     large-sample one. `Y`, `mean`, `sample`, `axes` and `value` are as in `mle`.
     """
-    choice("method", method, ("auto", "chi2"))
+    one_of("method", method, ("auto", "chi2"))
     check_simulations(simulations)
     data = read_data(Y, mean, sample, axes, value)
     at = data.axes.find(axis)
@@ -123,8 +124,8 @@ test_factor.__test__ = False  # type: ignore[attr-defined]
 
 
 def require_nested(null: str, alternative: str, size: int) -> None:
-    choice("null", null, NULLS)
-    choice("alternative", alternative, NESTED)
+    one_of("null", null, NULLS)
+    one_of("alternative", alternative, NESTED)
     if null not in NESTED[alternative]:
         raise InputError(
             f"The structure {null!r} is not a special case of {alternative!r}, so there is no "

@@ -9,19 +9,20 @@ from typing import Any
 
 import numpy as np
 
+from kronfit.arguments import one_of, whole_number
 from kronfit.arrays import Array, Seed, generator_from
 from kronfit.errors import InputError, TooLargeError
 from kronfit.limits import require_memory
 from kronfit.linalg.blas import matmul
 from kronfit.linalg.kronecker import Kronecker
 from kronfit.matrix.hypothesis import separability
-from kronfit.matrix.hypothesis.data import Data, choice, read_data
+from kronfit.matrix.hypothesis.data import Data, read_data
 from kronfit.matrix.hypothesis.factor import Ratio, require_nested
 from kronfit.matrix.hypothesis.montecarlo import MonteCarloTest, accuracy_for, draw_white, simulate
 from kronfit.matrix.hypothesis.square import square_test
 from kronfit.matrix.hypothesis.subsets import NoTestError, Shape, by
 from kronfit.matrix.means import Regression
-from kronfit.matrix.thresholds import checked_shape, samples_lost, whole_number
+from kronfit.matrix.thresholds import checked_shape, samples_lost
 from kronfit.parallel import seeded_map
 from kronfit.results import check_simulations
 
@@ -78,11 +79,11 @@ def power(
     them to be added, or a matrix over the cells. Without it, `correlation` sets a standard one,
     which the result describes. `mean` is "free", "zero" or the rank of a regression design.
     """
-    shape, n = checked_shape(shape), whole_number(n, "n")
-    choice("test", test, ("factor", "separability", "square"))
-    choice("method", method, separability.METHODS[:4] if test == "separability" else ("auto",))
+    shape, n = checked_shape(shape), whole_number("n", n)
+    one_of("test", test, ("factor", "separability", "square"))
+    one_of("method", method, separability.METHODS[:4] if test == "separability" else ("auto",))
     _fraction("level", level, 0.001)
-    at = len(shape) - 1 if axis is None else whole_number(axis, "axis") - 1
+    at = len(shape) - 1 if axis is None else whole_number("axis", axis) - 1
     if at >= len(shape):
         raise InputError(f"axis must be from 1 to {len(shape)}, as in the data; got {axis}.")
     lost = samples_lost(mean)

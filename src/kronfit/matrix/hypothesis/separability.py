@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 from scipy.special import chdtrc
 
+from kronfit.arguments import one_of, whole_number
 from kronfit.arrays import Array, Seed
 from kronfit.errors import InputError
 from kronfit.matrix.factors import parameter_count
 from kronfit.matrix.hypothesis import projection
-from kronfit.matrix.hypothesis.data import Data, choice, read_data
+from kronfit.matrix.hypothesis.data import Data, read_data
 from kronfit.matrix.hypothesis.departure import TERMS, Departure, measure
 from kronfit.matrix.hypothesis.engine import core_statistic, fit
 from kronfit.matrix.hypothesis.montecarlo import MonteCarloTest, compress
 from kronfit.matrix.hypothesis.structures import UNSTRUCTURED
 from kronfit.matrix.hypothesis.subsets import Blocks, NoTestError, Shape, by, largest_blocks
-from kronfit.matrix.thresholds import whole_number
 from kronfit.results import TestResult, check_simulations
 
 METHODS = ("auto", "lrt", "core", "projection", "lrt-chi2", "projection-chi2")
@@ -57,7 +57,7 @@ def test_separability(
     projection test uses. `details` holds the size of the departure, as `separability_departure`
     gives it. `Y`, `mean`, `sample`, `axes` and `value` are as in `mle`.
     """
-    choice("method", method, METHODS)
+    one_of("method", method, METHODS)
     check_simulations(simulations)
     data = _read(Y, mean, sample, axes, value)
     if components is not None and method == "auto":
@@ -93,7 +93,7 @@ def separability_departure(
     """The share of the sample covariance that the nearest Kronecker product, and each further
     term, explains. It needs no MLE, and depends on the units of the rows and columns."""
     data = _read(Y, mean, sample, axes, value)
-    return measure(data.contrasts(), whole_number(terms, "terms"))
+    return measure(data.contrasts(), whole_number("terms", terms))
 
 
 def _read(*arguments: Any) -> Data:

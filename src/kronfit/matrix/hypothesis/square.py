@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from kronfit.arguments import one_of
 from kronfit.arrays import Array, Seed
 from kronfit.errors import InputError
 from kronfit.linalg.factor import real_array
-from kronfit.matrix.hypothesis.data import choice
 from kronfit.matrix.hypothesis.engine import fit
 from kronfit.matrix.hypothesis.montecarlo import MonteCarloTest
 from kronfit.matrix.hypothesis.structures import DIAGONAL, UNSTRUCTURED
@@ -36,7 +36,7 @@ def test_square(
     Each row and each column may have its own variance. The diagonal is left out if it has a NaN,
     if it is all zero, or if `diagonal="undefined"`.
     """
-    choice("diagonal", diagonal, ("auto", "undefined"))
+    one_of("diagonal", diagonal, ("auto", "undefined"))
     matrix, undefined = _read(Y, diagonal == "undefined")
     test = square_test(len(matrix), undefined)
     _require_invertible(matrix)
