@@ -6,6 +6,7 @@ from glmm_cases import Oracle, fit_at, model_of, new_rows, prior_covariance, som
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import kronfit as kf
 from kronfit.glmm.families import FAMILIES
 from kronfit.glmm.laplace import Laplace
 from kronfit.glmm.solvers import sparse
@@ -172,6 +173,22 @@ def test_draws_have_the_posterior_covariance(terms, family, solver, long, monkey
     assert np.abs((draws.mean(axis=0) - moments.mean) / sd).max() < 0.08
     error = (np.cov(draws.T) - covariance) / np.outer(sd, sd)
     assert np.abs(error.diagonal() if "knots" in terms else error).max() < 0.1
+
+
+def test_strips_of_a_map_with_islands(monkeypatch):
+    monkeypatch.setattr(sparse, "LARGE", 1)
+    monkeypatch.setattr(sparse, "SMALLEST_BLOCK", 1)
+    area = np.random.default_rng(0).permutation(60).reshape(12, 5)
+    sides = (area[1:], area[:-1]), (area[:, 1:], area[:, :-1]), (area[1:, 1:], area[:-1, :-1])
+    edges = [pair for a, b in sides for pair in zip(a.flat, b.flat, strict=True)]
+    data, formula = table(sites=63, times=(1, 2, 4)), "r ~ z + leroux(site):ar1(time)"
+    graph = [*edges, (60, 61), (62, 62)]
+    fits = [
+        kf.glmm(formula, data, "poisson", neighbours=graph, solver=s) for s in ("sparse", "markov")
+    ]
+    assert max(map(len, fits[0].model.solver.strips)) < 12
+    assert fits[0].loglik == pytest.approx(fits[1].loglik, abs=1e-6)
+    np.testing.assert_allclose(fits[0].predict(), fits[1].predict(), rtol=1e-3)
 
 
 @given(st.integers(0, 10**6), st.sampled_from(["markov", "dense"]), st.sampled_from([0, -1]))

@@ -60,7 +60,7 @@ class Diagonal(Observations):
         self._squared, self._gemm = projection.squared, routine("gemm", prior.dtype)
         self._weights = self._squared.scatter(weights[None]).reshape(times, -1).astype(prior.dtype)
         self._noise = noise_of(self._weights, float(prior.diagonal().max()))
-        self._signed = (self._noise < 0).any(axis=1).tolist()
+        self._signed = list(self._noise.min(axis=1) < 0)
         self._positive = noise_of(np.maximum(self._weights, 0), float(prior.diagonal().max()))
         self._variances = np.empty(self._noise.shape)
         self._pivots = np.ones(self._noise.shape)

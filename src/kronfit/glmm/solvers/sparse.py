@@ -53,7 +53,7 @@ def _orders(links: Any) -> Iterator[Array]:
     first = farthest(steps(np.argmax(component == np.bincount(component).argmax())))
     opposite = farthest(steps(first))
     corner = farthest(steps(first) + steps(opposite))
-    before = csgraph.dijkstra(links, indices=corner, unweighted=True, return_predecessors=True)[1]
+    before = csgraph.breadth_first_order(links, corner)[1]
     for end in (first, opposite):
         side = [end]
         while side[-1] != corner:
