@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint benchmarks
 
 demo: $(VENV)/.installed
+	rm -rf $(VENV)/demo
 	$(BIN)/kronfit example $(VENV)/demo
 	$(BIN)/kronfit glmm $(VENV)/demo/income.csv \
 	  "log(income) ~ ns(year, df=4) + leroux(state):ar1(year)" \
