@@ -301,7 +301,11 @@ def test_betabinomial_distribution_function_with_many_trials(phi):
 def test_binary_outcomes_far_in_the_tails(link):
     eta, family = np.array([-30.0, -8.0, 3.0, 6.0]), get_family("binomial", link)
     law = {"logit": stats.logistic, "probit": stats.norm, "cloglog": stats.gumbel_l}[link]
-    for y, exact in ((1.0, law.logcdf), (0.0, law.logsf)):
+
+    def logcdf(x):  # older SciPy rounds the Gumbel's to 0 in the upper tail
+        return np.where(x > 0, np.log1p(-law.sf(np.abs(x))), law.logcdf(x))
+
+    for y, exact in ((1.0, logcdf), (0.0, law.logsf)):
         response = Response(np.full(4, y))
         np.testing.assert_allclose(family.log_density(response, eta, {}), exact(eta), rtol=1e-10)
         score, weight, _ = family.slopes(response, eta, {})

@@ -84,7 +84,7 @@ def test_a_fit_replaces_only_another_fit(tmp_path):
     ("change", "message"),
     [
         (
-            lambda state: state["data"].__setitem__("count", state["data"]["count"] + 1),
+            lambda state: state.update(data=state["data"].assign(count=state["data"]["count"] + 1)),
             "likelihood",
         ),
         (lambda state: state.update(formula="count ~ __import__('os').getcwd()"), None),

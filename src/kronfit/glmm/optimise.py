@@ -144,7 +144,7 @@ class Search:
             returning = (capped & (step * (self.centre - point.x) > 0)).any()
             longest = np.abs(step[self.p :]).max(initial=0.0)
             idle += gain < 1e-6
-            enough = (5e-4, 3e-3) if self.exact else (0.5, 0.01)
+            enough = (5e-4, 1e-3) if self.exact else (0.5, 0.01)
             small = gain < enough[0] and longest < enough[1]
             if not first and (small or (gain < 1e-6 and not returning) or idle > 12):
                 if point.mismatch <= self.settled and not self.rough:
