@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kronfit.arrays import Array
+from kronfit.errors import ConvergenceError
 from kronfit.glmm.families.base import Slopes
 from kronfit.glmm.model import Model
 from kronfit.glmm.solvers.augmented import LowRank
@@ -25,8 +26,11 @@ from kronfit.linalg.blas import inner, matmul
 SETTLED = 1e-5  # the mismatch of weights, in units of log-likelihood, that a final answer may have
 
 
-class NoMode(ArithmeticError):
+class NoMode(ConvergenceError, ArithmeticError):
     """At these parameters the search found no maximum in the random effects."""
+
+    def __init__(self, message: str = "The random effects have no mode at these values.") -> None:
+        super().__init__(message)
 
 
 @dataclass

@@ -27,6 +27,7 @@ _MONTH_NAMES = (
     "january february march april may june july august september october november december"
 )
 _DAY = np.timedelta64(1, "D")
+_MONTH = np.timedelta64(1, "M")
 
 
 class Clock(Protocol):
@@ -245,7 +246,7 @@ def _day_of_month(moments: Array) -> tuple[float | None, float]:
     if (np.abs(days - _anchor(months, days.max())) < 1e-6).all():
         at_ends = ((moments + _DAY).astype("datetime64[M]") > months).all()
         return (30 + days.max() % 1 if at_ends else days.max()), 0.0
-    if len(moments) >= 6 and np.ptp(np.diff(moments)) > np.timedelta64(0):
+    if len(moments) >= 6 and np.ptp(np.diff(moments)) > 0 * _DAY:
         for day in (float(np.median(days)), 30.0):
             if np.abs(days - _anchor(months, day)).max() <= 3:
                 return day, 3.0
@@ -253,14 +254,14 @@ def _day_of_month(moments: Array) -> tuple[float | None, float]:
 
 
 def _anchor(months: Array, day: float) -> Array:
-    length = ((months + 1).astype("datetime64[D]") - months) / _DAY
+    length = ((months + _MONTH).astype("datetime64[D]") - months) / _DAY
     return np.minimum(day, length - 1 + day % 1)
 
 
 def _months(moments: Array, day: float, drift: float) -> Array:
     """Months since 1970, whole at each month's anchor and linear in between."""
     own = moments[~np.isnat(moments)].astype("datetime64[M]")
-    months = np.unique(np.concatenate([own - 1, own, own + 1]))
+    months = np.unique(np.concatenate([own - _MONTH, own, own + _MONTH]))
     zero = np.datetime64(0, "D")
     anchors = (months.astype("datetime64[D]") - zero) / _DAY + _anchor(months, day)
     days, count = (moments - zero) / _DAY, months.astype(np.int64).astype(float)

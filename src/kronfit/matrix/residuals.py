@@ -104,11 +104,13 @@ class Residuals:
         scatter, scale = self._moments[1], self._centring.scale
         if scatter is None or scale is None:
             return None
-        scatter = scatter * scale * scale[:, None]
+        scatter = scatter * scale
+        scatter *= scale[:, None]
         root = unfold.cholesky(scatter)
         if root is None:
             return None
-        size = np.abs(unfold.mirrored(scatter)).sum(axis=0).max()
+        half = np.abs(scatter, out=scatter)  # only the lower triangle is filled
+        size = (half.sum(axis=0) + half.sum(axis=1) - half.diagonal()).max()
         if routine("pocon")(root, size, uplo="L")[0] < 1e-7:
             return None
         return root.T.reshape(-1, *self.dims)
