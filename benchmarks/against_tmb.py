@@ -5,7 +5,7 @@ import statistics
 
 from harness import SHARED, kronfit, peer, print_table, simulated, tmb_poisson
 
-from kronfit.glmm.families import FAMILIES
+from kronfit.spacetime.families import FAMILIES
 
 
 def sizes():
@@ -46,7 +46,7 @@ def families(sites=100, times=50):
     import numpy as np
     import pandas as pd
 
-    from kronfit.glmm.families import get_family
+    from kronfit.spacetime.families import get_family
 
     train = simulated("poisson", sites, times)[0]
     table, base = pd.read_csv(train), kronfit(train)["seconds"]

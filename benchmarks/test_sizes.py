@@ -24,7 +24,7 @@ from kronfit.matrix.hypothesis.factor import Ratio
 from kronfit.matrix.hypothesis.montecarlo import compress
 from kronfit.matrix.hypothesis.separability import exact_test
 from kronfit.matrix.hypothesis.square import square_test
-from kronfit.matrix.residuals import contrasts
+from kronfit.matrix.samples.residuals import contrasts
 from kronfit.parallel import seeded_map
 from kronfit.results import monte_carlo_pvalue
 

@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 
 import kronfit as kf
-from kronfit.glmm.design import build_design
-from kronfit.glmm.families import get_family
-from kronfit.glmm.fit import Fit
-from kronfit.glmm.knots import shares_of
-from kronfit.glmm.model import Model, Options
-from kronfit.glmm.optimise import Optimum
+from kronfit.spacetime.estimation.model import Model, Options
+from kronfit.spacetime.families import get_family
+from kronfit.spacetime.fields.knots import shares_of
+from kronfit.spacetime.formula.design import build_design
+from kronfit.spacetime.results.fit import Fit
+from kronfit.spacetime.search.scoring import Optimum
 
 # Two components, and the island 6.
 EDGES = pd.DataFrame([(0, 1), (1, 2), (0, 2), (2, 3), (4, 5), (6, 6)], columns=["a", "b"])

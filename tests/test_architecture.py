@@ -7,10 +7,11 @@ import kronfit as kf
 
 SOURCE = Path(kf.__file__).parent
 LAYERS = [
-    {"arguments", "arrays", "errors", "limits", "progress"},
+    {"arguments", "arrays", "errors", "limits", "progress", "text"},
     {"linalg"},
     {"kernels", "parallel", "results"},
-    {"glmm", "matrix"},
+    {"data"},
+    {"spacetime", "matrix"},
     {"io", "plots", "datasets", "sklearn"},
     {"cli"},
     {"__main__", "__init__"},
@@ -38,7 +39,7 @@ def test_imports_point_one_way():
         own = path.relative_to(SOURCE).parts[0].removesuffix(".py")
         for function, part in imports(ast.parse(path.read_text(encoding="utf-8"))):
             sideways = LEVEL[part] == LEVEL[own] and {own, part} <= {
-                "glmm",
+                "spacetime",
                 "matrix",
                 "io",
                 "plots",

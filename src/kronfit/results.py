@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from kronfit.arguments import whole_number
 from kronfit.errors import TooLargeError
+from kronfit.text import plain
 
 MAX_SIMULATIONS = 10_000_000
 LEVEL = 0.05  # of the plain sentence only
@@ -65,7 +66,7 @@ class TestResult:
     def to_dict(self) -> dict[str, Any]:
         """Every field, and the sentence, as plain Python values."""
         values = {item.name: getattr(self, item.name) for item in fields(self)}
-        return _plain({**values, "sentence": self.sentence})
+        return plain({**values, "sentence": self.sentence})
 
     def summary(self) -> str:
         figures = f"statistic {self.statistic:.6g}"
@@ -101,11 +102,3 @@ def check_simulations(count: Any, name: str = "simulations") -> int:
     if whole_number(name, count) > MAX_SIMULATIONS:
         raise TooLargeError(f"{name} is {count:,}, and the limit is {MAX_SIMULATIONS:,}.")
     return int(count)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value

@@ -13,10 +13,10 @@ from scipy.special import log_softmax
 from kronfit.arrays import Array
 from kronfit.errors import InputError, MissingExtraError
 from kronfit.matrix.api import mle
-from kronfit.matrix.estimate import Estimate
-from kronfit.matrix.means import Groups
-from kronfit.matrix.thresholds import checked_shape
-from kronfit.matrix.verdict import MLEError
+from kronfit.matrix.results.estimate import Estimate
+from kronfit.matrix.samples.means import Groups
+from kronfit.matrix.theory.thresholds import checked_shape
+from kronfit.matrix.theory.verdict import MLEError
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, TransformerMixin

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from kronfit.glmm.families import Response, get_family
-from kronfit.glmm.scores import Forecast, score_rows
+from kronfit.spacetime.assessment.scores import Forecast, score_rows
+from kronfit.spacetime.families import Response, get_family
 
 CASES = [
     ("gaussian", {"dispersion": 0.01}, [-9, 0.3, 1, 30]),

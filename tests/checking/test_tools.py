@@ -12,10 +12,10 @@ from scipy import stats
 from scipy.spatial.distance import cdist
 
 import kronfit as kf
-from kronfit.glmm.families import Response
-from kronfit.glmm.folds import make_folds
-from kronfit.glmm.interaction import interaction_scores
-from kronfit.glmm.separability import add_separable_term
+from kronfit.spacetime.assessment.folds import make_folds
+from kronfit.spacetime.assessment.interaction import interaction_scores
+from kronfit.spacetime.assessment.separability import add_separable_term
+from kronfit.spacetime.families import Response
 
 FIELD = "exponential(east, north):ar1(year)"
 

@@ -4,7 +4,7 @@ import pytest
 import xarray as xr
 
 import kronfit as kf
-from kronfit.matrix import means
+from kronfit.matrix.samples import means
 
 Y = np.random.default_rng(0).normal(size=(14, 4, 3))
 GROUPS, AGE = np.array(["a", "b"] * 7), np.arange(14.0) ** 2

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from kronfit.cli.printing import in_flags, plain, show_text
+from kronfit.cli.printing import show_text
+from kronfit.text import command_line, option, plain
 
 
 def python(code, **options):
@@ -56,8 +57,12 @@ def test_labels_cannot_steer_the_terminal(capsys):
 
 
 def test_advice_is_given_in_flags():
-    advice = 'Pass missing="drop", decimal="," (--decimal ,) or trials=, in ns(x, df=4).'
-    assert in_flags(advice) == "Pass --missing drop, --decimal , or --trials, in ns(x, df=4)."
+    def advice():
+        return f"Pass {option('missing', 'drop')}, {option('decimal', ',')} or {option('trials')}."
+
+    assert advice() == 'Pass missing="drop", decimal="," or trials=.'
+    with command_line():
+        assert advice() == "Pass --missing drop, --decimal , or --trials."
 
 
 def test_json_has_no_nan():

@@ -6,8 +6,8 @@ from scipy import sparse
 from scipy.spatial.distance import pdist
 
 from kronfit.errors import InputError
-from kronfit.glmm.axes import EARTH_RADIUS
-from kronfit.glmm.design import build_design
+from kronfit.spacetime.formula.axes import EARTH_RADIUS
+from kronfit.spacetime.formula.design import build_design
 
 
 def build(right, objects=None, neighbours=None, **columns):

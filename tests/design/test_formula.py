@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from kronfit import kernels
 from kronfit.errors import InputError, KronfitError, TooLargeError
-from kronfit.glmm.design import build_design
-from kronfit.glmm.expressions import FUNCTIONS
-from kronfit.glmm.formula import columns_used
+from kronfit.spacetime.formula.design import build_design
+from kronfit.spacetime.formula.expansion import columns_used
+from kronfit.spacetime.formula.expressions import FUNCTIONS
 
 
 def table(n=240):

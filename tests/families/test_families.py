@@ -8,8 +8,8 @@ import pytest
 from scipy import integrate, special, stats
 
 from kronfit.errors import InputError
-from kronfit.glmm.families import FAMILIES, Response, get_family
-from kronfit.glmm.families.links import LINKS
+from kronfit.spacetime.families import FAMILIES, Response, get_family
+from kronfit.spacetime.families.links import LINKS
 
 
 class Inflated:
@@ -269,7 +269,7 @@ def test_tweedie_over_its_range(power, phi):
 
 @pytest.mark.parametrize("power", [1.01, 1.5, 1.99])
 def test_the_tweedie_series_meets_its_expansion(power):
-    from kronfit.glmm.families.tweedie_series import log_series
+    from kronfit.spacetime.families.tweedie_series import log_series
 
     alpha = (2 - power) / (power - 1)
     edge = np.log(1e5 / min(alpha, 1))

@@ -10,11 +10,11 @@ from glmm_cases import USUAL, model_of, survey
 from scipy import integrate, stats
 
 import kronfit as kf
-from kronfit.glmm import optimise
-from kronfit.glmm.laplace import Laplace
-from kronfit.glmm.priors import Prior
-from kronfit.glmm.solvers import choose, iterative, markov
 from kronfit.kernels.parameter import Between, Decay, Parameter, Positive
+from kronfit.spacetime.estimation.laplace import Laplace
+from kronfit.spacetime.estimation.priors import Prior
+from kronfit.spacetime.search import scoring as optimise
+from kronfit.spacetime.solvers import choose, iterative, markov
 
 DATA, ZEROS = survey(), survey(Intercept=0.0, range=0.5)
 NEW = DATA[:40].assign(x=DATA.x[:40] + 0.03, time=DATA.time[:40] % 3 + 10)

@@ -9,7 +9,7 @@ import pytest
 from glmm_cases import EDGES, USUAL, survey, table
 
 import kronfit as kf
-from kronfit.glmm import optimise
+from kronfit.spacetime.search import scoring as optimise
 
 DATA = survey()
 

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kronfit as kf
-from kronfit.glmm.families import FAMILIES
-from kronfit.glmm.laplace import Laplace
-from kronfit.glmm.solvers import sparse
-from kronfit.glmm.sums import sum_variances
 from kronfit.kernels import KERNELS, factor
+from kronfit.spacetime.estimation.laplace import Laplace
+from kronfit.spacetime.families import FAMILIES
+from kronfit.spacetime.posterior.totals import sum_variances
+from kronfit.spacetime.solvers import sparse
 
 SPACE_TIME = "exponential(x, y):ar1(time)"
 TERMS = [
@@ -158,7 +158,7 @@ def test_the_iterative_solver_is_within_its_monte_carlo_error(terms, family):
 )
 @pytest.mark.parametrize("long", [2, 1000])
 def test_draws_have_the_posterior_covariance(terms, family, solver, long, monkeypatch):
-    from kronfit.glmm.draws import posterior_draws
+    from kronfit.spacetime.posterior.draws import posterior_draws
 
     monkeypatch.setattr(factor, "LONG", long)
     data, model = build(terms, family, solver)

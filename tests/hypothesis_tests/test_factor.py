@@ -11,7 +11,7 @@ from scipy import stats
 
 import kronfit as kf
 from kronfit.matrix.hypothesis.subsets import bounded, largest_blocks
-from kronfit.matrix.means import ConstantAlong, Regression
+from kronfit.matrix.samples.means import ConstantAlong, Regression
 
 
 def statistic(Y, *arguments, **options):

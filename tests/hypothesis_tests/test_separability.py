@@ -9,7 +9,7 @@ from scipy import optimize, stats
 import kronfit as kf
 from kronfit.matrix.hypothesis import projection
 from kronfit.matrix.hypothesis.separability import separability_departure
-from kronfit.matrix.means import Groups
+from kronfit.matrix.samples.means import Groups
 
 
 def run(Y, **options):

@@ -8,6 +8,7 @@ import xarray as xr
 from kronfit.errors import InputError, MissingExtraError
 from kronfit.io import arrays
 from kronfit.io.arrays import read_array
+from kronfit.text import command_line
 
 Y = np.arange(24.0).reshape(2, 3, 4)
 
@@ -21,6 +22,7 @@ def test_npy_is_mapped_only_when_large(tmp_path, monkeypatch):
     np.testing.assert_array_equal(mapped, Y)
 
 
+@command_line()
 def test_npz_asks_which_array(tmp_path):
     np.savez(tmp_path / "y.npz", a=Y, b=-Y)
     with pytest.raises(InputError, match="--variable a"):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from kronfit.errors import InputError, KronfitError, TooLargeError
 from kronfit.io.files import FileNote
 from kronfit.io.tables import read_table
+from kronfit.text import command_line
 
 pytestmark = pytest.mark.filterwarnings("ignore::kronfit.io.files.FileNote")
 
@@ -149,6 +150,7 @@ def test_index_holds_the_lines_of_the_file(read):
         ("a,x\n1,true\n2,false\n3,maybe\n", "line 4"),
     ],
 )
+@command_line()
 def test_a_mess_stops_only_those_who_need_the_column(read, text, message):
     with pytest.raises(InputError, match=message):
         read(text, columns=["x"])
@@ -216,6 +218,7 @@ def test_values(read, text, options, expected):
         ("a,b\né,1\n".encode("cp1252"), "--encoding cp1252"),
     ],
 )
+@command_line()
 def test_broken_files_are_refused(read, text, message):
     with pytest.raises(InputError, match=message):
         read(text)

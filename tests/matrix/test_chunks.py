@@ -13,7 +13,8 @@ from matrix.planted import correlated, dense, disguised, with_verdict
 from numpy.testing import assert_allclose
 
 import kronfit as kf
-from kronfit.matrix import frame, samples
+from kronfit.matrix.samples import source as samples
+from kronfit.matrix.samples import whitened as frame
 
 Y = correlated(0, 24, 6, 5) + 10
 GAPPY = np.where(np.random.default_rng(0).random(Y.shape) < 0.05, np.nan, Y)

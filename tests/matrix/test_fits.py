@@ -11,11 +11,11 @@ from scipy import stats
 from scipy.optimize import minimize
 
 import kronfit as kf
-from kronfit.matrix import general
-from kronfit.matrix.factors import STRUCTURES
-from kronfit.matrix.means import design_for
-from kronfit.matrix.residuals import contrasts
-from kronfit.matrix.samples import read_samples
+from kronfit.matrix.general import fitting as general
+from kronfit.matrix.general.factors import STRUCTURES
+from kronfit.matrix.samples.means import design_for
+from kronfit.matrix.samples.residuals import contrasts
+from kronfit.matrix.samples.source import read_samples
 
 
 def sweeps(R, count=3000):

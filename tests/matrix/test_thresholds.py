@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kronfit.errors import InputError
-from kronfit.matrix.plan import plan
-from kronfit.matrix.thresholds import generic_verdict, sample_size
+from kronfit.matrix.theory.plan import plan
+from kronfit.matrix.theory.thresholds import generic_verdict, sample_size
 
 
 @pytest.mark.parametrize("table", ["thresholds.csv", "tensor_thresholds.csv"])
@@ -81,5 +81,6 @@ def test_bad_input(arguments):
 
 
 def test_plan_loads_no_heavy_library():
-    code = "import sys, kronfit.matrix.plan; sys.exit(bool({'scipy', 'pandas'} & {*sys.modules}))"
+    code = "import sys, kronfit.matrix.theory.plan\n"
+    code += "sys.exit(bool({'scipy', 'pandas'} & {*sys.modules}))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -6,9 +6,9 @@ from matrix.planted import conditioned, dense, direct_sum, disguised, transforme
 from numpy.testing import assert_allclose
 
 import kronfit as kf
-from kronfit.matrix import certificates
-from kronfit.matrix.descent import Descent
-from kronfit.matrix.frame import Frame
+from kronfit.matrix.existence import certificates
+from kronfit.matrix.existence.descent import Descent
+from kronfit.matrix.samples.whitened import Frame
 
 seeds = st.integers(0, 2**32).map(np.random.default_rng)
 VERDICTS = ["unique", "nonunique", "not_attained", "unbounded"]

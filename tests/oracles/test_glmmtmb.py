@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import kronfit as kf
-from kronfit.glmm.families import FAMILIES, HURDLES, Response, get_family
+from kronfit.spacetime.families import FAMILIES, HURDLES, Response, get_family
 
 STORED = json.loads(Path(__file__).with_name("families.json").read_text())
 

@@ -9,8 +9,9 @@ from contextlib import suppress
 from typing import Any
 
 from kronfit import __version__
-from kronfit.cli.printing import in_flags, tell
+from kronfit.cli.printing import tell
 from kronfit.errors import InputError, KronfitError, MissingExtraError
+from kronfit.text import command_line
 
 RESULT, NO_RESULT, BAD_INPUT, FAULT, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 3, 130, 141
 
@@ -19,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code."""
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: tell(f"Note: {in_flags(message)}")
+            warnings.showwarning = lambda message, *_, **__: tell(f"Note: {message}")
             _run(sys.argv[1:] if arguments is None else arguments)
             sys.stdout.flush()
     except KeyboardInterrupt:
@@ -31,10 +32,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return PIPE_CLOSED
     except (InputError, MissingExtraError, OSError) as error:
-        tell(f"Error: {in_flags(error)}")
+        tell(f"Error: {error}")
         return BAD_INPUT
     except KronfitError as error:
-        tell(f"No result: {in_flags(error)}")
+        tell(f"No result: {error}")
         return NO_RESULT
     except MemoryError:
         tell("Error: the job ran out of memory. Use fewer data, or a larger machine.")
@@ -56,7 +57,8 @@ def _run(arguments: Sequence[str]) -> None:
         unquoted = isinstance(error, UnusedCliTokensError) and name == "kronfit glmm"
         hint = " Put the whole formula in quotes." if unquoted else ""
         raise InputError(f"{error}{hint}\nRun '{name} --help' for the usage.") from None
-    command(*bound.args, **bound.kwargs)
+    with command_line():
+        command(*bound.args, **bound.kwargs)
 
 
 def _app() -> Any:

@@ -73,8 +73,8 @@ def glmm(
     missing
         With drop, leave out rows with an empty predictor.
     """
-    from kronfit.glmm.api import glmm as fit_glmm
-    from kronfit.glmm.formula import columns_used
+    from kronfit.spacetime.api import glmm as fit_glmm
+    from kronfit.spacetime.formula.expansion import columns_used
 
     formulas = [formula] if positive is None else [formula, positive]
     used = [columns_used(text) for text in formulas]

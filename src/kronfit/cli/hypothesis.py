@@ -20,7 +20,7 @@ from kronfit.errors import InputError
 
 
 def _samples(path: str, samples: Samples, files: Files) -> Any:
-    from kronfit.matrix.samples import read_samples
+    from kronfit.matrix.samples.source import read_samples
 
     Y, layout = samples.read(path, files)
     return read_samples(Y, **layout)
@@ -112,7 +112,7 @@ def separability(
         particular["components"] = tuple(map(options.axis, options.split(components)))
     if is_saved_fit(data):
         from kronfit.cli.fits import load_glmm
-        from kronfit.glmm.separability import check_separability
+        from kronfit.spacetime.assessment.separability import check_separability
 
         if particular:
             raise InputError("--components and --mean are for samples, not for a fit.")

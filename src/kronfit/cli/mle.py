@@ -67,7 +67,7 @@ def mle(
         Write the variances and correlations here: .csv, .tsv, .xlsx or .parquet.
     """
     from kronfit.matrix import api
-    from kronfit.matrix.verdict import MLEError
+    from kronfit.matrix.theory.verdict import MLEError
 
     if diagnose and (save or out or shrinkage or df):
         raise InputError("--diagnose fits nothing: leave out --save, --out, --shrinkage and --df.")
@@ -116,7 +116,7 @@ def _names(source: str | None) -> list[str]:
 
 def _mean(groups: str | None, covariates: str | None, along: str | None) -> Any:
     from kronfit.io.arrays import read_array, read_labels
-    from kronfit.matrix import means
+    from kronfit.matrix.samples import means
 
     if groups:
         return means.Groups(groups if _names(groups) else read_labels(groups))

@@ -50,7 +50,7 @@ def plan(
     level
         The test's level (0.05).
     """
-    from kronfit.matrix.plan import plan as thresholds
+    from kronfit.matrix.theory.plan import plan as thresholds
 
     words = re.sub(r"[xX,\N{MULTIPLICATION SIGN}]", " ", " ".join(shape)).split()
     if not words or not all(word.isdecimal() and len(word) < 19 for word in words):

@@ -1,21 +1,18 @@
 """Results to standard output and messages to standard error, as plain text or JSON."""
 
 import json
-import math
 import re
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
 
+from kronfit.text import plain
+
 # A label in a file must not be able to steer the terminal.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_OPTION = re.compile(
-    r"(?<![\w'-])(missing|nonunique|shrinkage|solver|trials|weights|neighbours|family|link|mean"
-    r'|method|max_iter|tol|df(?=="))=(?:"([\w ]+)"|(\d[\d.]*\b)|(?![\w[{(]))'
-)
 
 
 def _write(text: str, stream: TextIO) -> None:
@@ -26,13 +23,6 @@ def _write(text: str, stream: TextIO) -> None:
 
 def tell(message: str) -> None:
     _write(message, sys.stderr)
-
-
-def in_flags(message: object) -> str:
-    """A message of the library's, with its options written as the command line takes them."""
-    text = re.sub(r"""\w+=(?:"[^"]*"|\[\]) \((--\w+ [^)]+)\)""", r"\1", str(message))
-    text = re.sub(r"""structure=\{['"]?(\w+)['"]?: "(\w+)"\}""", r"--structure \1=\2", text)
-    return _OPTION.sub(lambda m: f"--{m[1].replace('_', '-')} {m[2] or m[3] or ''}".strip(), text)
 
 
 def show(*results: Any, as_json: bool) -> None:
@@ -68,21 +58,6 @@ def show_table(table: Any, out: str | None, as_json: bool, key: str) -> None:
     elif out is None:
         sys.stdout.flush()
         write_delimited(table, sys.stdout.buffer)
-
-
-def plain(value: Any) -> Any:
-    """`value` in the types of JSON, with null for a number that is not finite."""
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if hasattr(value, "tolist"):
-        return plain(value.tolist())
-    return None if str(value) in ("NaT", "<NA>") else str(value)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ def compare(*fits: str, json: Json = False) -> None:
     fits
         Two or more fits saved by kronfit glmm --save.
     """
-    from kronfit.glmm.compare import compare as rank
+    from kronfit.spacetime.assessment.compare import compare as rank
 
     table = rank({path: load_glmm(path, "A comparison") for path in fits}).reset_index()
     if json:
@@ -58,7 +58,7 @@ def validate(
     out
         Write each held-out row's forecast and scores here: .csv, .tsv, .xlsx or .parquet.
     """
-    from kronfit.glmm.validate import cross_validate
+    from kronfit.spacetime.assessment.validate import cross_validate
 
     options.check_outputs([fit], out=out)
     result = cross_validate(

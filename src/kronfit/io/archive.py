@@ -15,9 +15,10 @@ from kronfit import __version__
 from kronfit.arrays import Array
 from kronfit.errors import InputError, TooLargeError
 from kronfit.io.codec import PLAIN_KINDS, decode, encode
-from kronfit.io.files import PathLike, local_file, quoted, reading
+from kronfit.io.files import PathLike, local_file, reading
 from kronfit.io.output import atomic, check_output
 from kronfit.limits import require_memory
+from kronfit.text import quoted
 
 VERSION = 1
 MANIFEST = "fit.json"
@@ -27,9 +28,9 @@ MAX_ARRAYS = 100_000
 
 # By name, so that saving or loading one kind of fit does not import the other.
 KINDS = {
-    "glmm": "kronfit.glmm.fit.Fit",
-    "hurdle": "kronfit.glmm.hurdle.HurdleFit",
-    "mle": "kronfit.matrix.estimate.Estimate",
+    "glmm": "kronfit.spacetime.results.fit.Fit",
+    "hurdle": "kronfit.spacetime.results.hurdle.HurdleFit",
+    "mle": "kronfit.matrix.results.estimate.Estimate",
 }
 
 
@@ -56,7 +57,9 @@ def load(path: PathLike, objects: Mapping[str, Any] | None = None) -> Any:
 
 
 def _converter(kind: str) -> Any:
-    return import_module("kronfit.matrix.state" if kind == "mle" else "kronfit.glmm.state")
+    return import_module(
+        "kronfit.matrix.results.state" if kind == "mle" else "kronfit.spacetime.results.state"
+    )
 
 
 def check_place(path: PathLike) -> None:

@@ -11,10 +11,11 @@ import pandas as pd
 from kronfit.arrays import Array
 from kronfit.errors import InputError, MissingExtraError
 from kronfit.io.columns import Column
-from kronfit.io.files import NETCDF, PathLike, listed, local_file, option, quoted, reading
+from kronfit.io.files import NETCDF, PathLike, local_file, reading
 from kronfit.io.grid import HEAD_ROWS, find_header, is_number, split_header
 from kronfit.io.tables import PARQUET, Source, as_text, joined, make_rules, open_grid, open_table
 from kronfit.limits import require_memory
+from kronfit.text import listed, option, quoted
 
 MAPPED_BYTES = 256_000_000
 

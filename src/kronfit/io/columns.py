@@ -16,8 +16,9 @@ import pyarrow.compute as pc
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.io import dates, numbers
-from kronfit.io.files import note, option, quoted
+from kronfit.io.files import note
 from kronfit.io.grid import mask, tidy, trimmed
+from kronfit.text import option, quoted
 
 MISSING = (
     *("NA", "N/A", "n/a", "N/a", "#N/A", "#NA", "<NA>", "n.a.", "N.A."),
@@ -119,7 +120,7 @@ class Column:
             if absent.any():
                 note(
                     f"'NA' in column {quoted(self.name)} ({self.place(int(absent.argmax()))}) is "
-                    f"read as missing. If it is a code, pass na=[] (--na '')."
+                    f"read as missing. If it is a code, pass {option('na', [])}."
                 )
         spellings = [_GUARD.sub(r"\1", text) for text in spellings]
         return pd.Series([*spellings, None]).array.take(index)

@@ -15,9 +15,10 @@ import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
 from kronfit.errors import InputError, TooLargeError
-from kronfit.io.files import MAX_TEXT_BYTES, check_size, option, quoted, reading
+from kronfit.io.files import MAX_TEXT_BYTES, check_size, reading
 from kronfit.io.grid import HEAD_ROWS, Grid
 from kronfit.limits import require_memory
+from kronfit.text import option, quoted
 
 # On a tie the first wins: a file with semicolons may have a comma in every row.
 DELIMITERS = "\t;|,"

@@ -2,9 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import TypeAlias
 
@@ -69,19 +68,3 @@ def check_size(path: Path, rows: int, columns: int, cells: int = MAX_CELLS) -> N
             f"{path} spans {rows:,} rows and {columns:,} columns. The limits are {MAX_COLUMNS:,} "
             f"columns and {cells:,} cells. Remove what is not needed, stray cells included."
         )
-
-
-def option(name: str, value: str) -> str:
-    """An option as it is written in Python and on the command line."""
-    typed = f"'{value}'" if set(value) & set(" %;|") else value
-    return f'{name}="{value}" (--{name} {typed})'
-
-
-def quoted(text: object) -> str:
-    shown = str(text)
-    return repr(shown if len(shown) <= 60 else shown[:57] + "...")
-
-
-def listed(items: Iterable[object], most: int = 20) -> str:
-    first = [quoted(item) for item in islice(items, most + 1)]
-    return ", ".join(first[:most]) + (", ..." if len(first) > most else "")

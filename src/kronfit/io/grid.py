@@ -13,7 +13,8 @@ import pyarrow.compute as pc
 
 from kronfit.arrays import Array
 from kronfit.errors import InputError
-from kronfit.io.files import note, quoted
+from kronfit.io.files import note
+from kronfit.text import quoted
 
 HEAD_ROWS = 200
 FOOT_ROWS = 20

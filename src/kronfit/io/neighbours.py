@@ -10,7 +10,7 @@ import pandas as pd
 from kronfit.errors import InputError
 from kronfit.io.columns import Column, Rules
 from kronfit.io.delimited import read_text
-from kronfit.io.files import PathLike, listed, local_file, note, quoted
+from kronfit.io.files import PathLike, local_file, note
 from kronfit.io.grid import (
     HEAD_ROWS,
     Grid,
@@ -22,6 +22,7 @@ from kronfit.io.grid import (
     without_footer,
 )
 from kronfit.io.tables import PARQUET, as_text, joined, make_rules, open_grid, open_table
+from kronfit.text import listed, quoted
 
 _WEIGHTS = ("weight", "weights", "w")
 _ANSWERS = ("true", "false", "t", "f", "yes", "no", "y", "n")

@@ -12,26 +12,17 @@ import pandas as pd
 import pyarrow as pa
 
 from kronfit.arrays import Array
+from kronfit.data.frames import UNREADABLE
 from kronfit.errors import InputError
-from kronfit.glmm.frames import UNREADABLE
 from kronfit.io import dates as calendar
 from kronfit.io import workbook
 from kronfit.io.columns import Column, Rules
 from kronfit.io.delimited import read_delimited
-from kronfit.io.files import (
-    ARRAY_SUFFIXES,
-    PathLike,
-    check_size,
-    listed,
-    local_file,
-    note,
-    option,
-    quoted,
-    reading,
-)
+from kronfit.io.files import ARRAY_SUFFIXES, PathLike, check_size, local_file, note, reading
 from kronfit.io.grid import Grid, concatenated, fold, is_number, is_total, split_header, tidy
 from kronfit.io.numbers import matches
 from kronfit.limits import require_memory
+from kronfit.text import listed, option, quoted
 
 PARQUET = (".parquet", ".pq")
 _NOT_TABLES = {

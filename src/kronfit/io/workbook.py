@@ -14,8 +14,9 @@ from python_calamine import (
 )
 
 from kronfit.errors import InputError, TooLargeError
-from kronfit.io.files import MAX_SHEET_CELLS, MAX_TEXT_BYTES, check_size, listed, option, reading
+from kronfit.io.files import MAX_SHEET_CELLS, MAX_TEXT_BYTES, check_size, reading
 from kronfit.io.grid import HEAD_ROWS, Grid, fold
+from kronfit.text import listed, option
 
 # The first three formats tell of merged cells.
 SUFFIXES = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")

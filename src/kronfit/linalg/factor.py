@@ -11,6 +11,7 @@ from scipy import linalg
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.linalg.blas import eigh, routine
+from kronfit.text import listed
 
 EPS = float(np.finfo(float).eps)
 TOLERANCE = 1e-8  # for symmetry, the unit diagonal and negative eigenvalues, on correlations
@@ -99,7 +100,8 @@ class Factor:
         if (found < 0).any():
             unknown = list(dict.fromkeys(wanted[i] for i in np.flatnonzero(found < 0)))
             raise InputError(
-                f"The axis {self.name!r} has no {_few(unknown)}. It has {_few(list(self._places))}."
+                f"The axis {self.name!r} has no {listed(unknown, 5)}. "
+                f"It has {listed(self._places, 5)}."
             )
         return found
 
@@ -240,8 +242,3 @@ def _keys(values: Iterable[Any]) -> tuple[Any, ...]:
     if isinstance(values, np.ndarray):
         values = values.tolist()
     return tuple(_keys(v) if isinstance(v, list | np.ndarray) else v for v in values)
-
-
-def _few(items: list[Any]) -> str:
-    shown = ", ".join(map(repr, items[:5]))
-    return shown if len(items) <= 5 else f"{shown} and {len(items) - 5:,} more"

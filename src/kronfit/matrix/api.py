@@ -11,19 +11,21 @@ from kronfit.arguments import number, one_of, whole_number
 from kronfit.arrays import Array, Seed, generator_from
 from kronfit.errors import ConvergenceError, InputError
 from kronfit.linalg.blas import matmul, threads_for
-from kronfit.matrix import general, unfold
-from kronfit.matrix.descent import Descent
-from kronfit.matrix.diagnosis import Diagnosis, explain
-from kronfit.matrix.estimate import Estimate
-from kronfit.matrix.factors import structure_for
-from kronfit.matrix.frame import Frame
-from kronfit.matrix.general import Data
-from kronfit.matrix.judge import judge, loglik_of
-from kronfit.matrix.likelihood import check_matrix_t
-from kronfit.matrix.means import design_for
-from kronfit.matrix.residuals import Residuals
-from kronfit.matrix.samples import Samples, read_samples
-from kronfit.matrix.verdict import MLEError, Verdict
+from kronfit.matrix.existence.descent import Descent
+from kronfit.matrix.existence.judge import judge, loglik_of
+from kronfit.matrix.general import fitting as general
+from kronfit.matrix.general.factors import structure_for
+from kronfit.matrix.general.fitting import Data
+from kronfit.matrix.general.likelihood import check_matrix_t
+from kronfit.matrix.results.diagnosis import Diagnosis, explain
+from kronfit.matrix.results.estimate import Estimate
+from kronfit.matrix.samples import unfold
+from kronfit.matrix.samples.means import design_for
+from kronfit.matrix.samples.residuals import Residuals
+from kronfit.matrix.samples.source import Samples, read_samples
+from kronfit.matrix.samples.whitened import Frame
+from kronfit.matrix.theory.verdict import MLEError, Verdict
+from kronfit.text import option
 
 TOLERANCE = 1e-8
 SWEEPS = 10_000
@@ -159,7 +161,8 @@ def _flip_flop(residuals: Residuals, tolerance: float, limit: int | None) -> Des
         descent.flip_flop()
     raise ConvergenceError(
         f"Flip-flop still had a residual of {descent.residual:.1e} after {len(descent.trace)} "
-        'sweeps. It is slow near the threshold: use method="auto", or raise max_iter.',
+        f"sweeps. It is slow near the threshold: use {option('method', 'auto')}, or raise "
+        "max_iter.",
         _trace(residuals, descent),
     )
 
@@ -181,7 +184,7 @@ def _fit_general(
         raise MLEError(explain(found, data, structure))
     extra: dict[str, Any] = {}
     if weight is None:
-        from kronfit.matrix.validation import choose_weight
+        from kronfit.matrix.general.validation import choose_weight
 
         weight, extra["cv"] = choose_weight(data, structure, df or 10.0, rng)
     outcome = general.fit(data, structure, df, weight, tolerance, limit, rng)

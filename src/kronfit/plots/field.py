@@ -13,12 +13,8 @@ from scipy.spatial import KDTree
 
 from kronfit.arguments import one_of
 from kronfit.arrays import Array
+from kronfit.data.labels import find_labels
 from kronfit.errors import InputError
-from kronfit.glmm.answers import z_value
-from kronfit.glmm.axes import Levels
-from kronfit.glmm.fit import Result
-from kronfit.glmm.labels import find_labels, listed
-from kronfit.glmm.rows import TermRows
 from kronfit.plots.canvas import (
     BLUE,
     DIVERGING,
@@ -32,6 +28,11 @@ from kronfit.plots.canvas import (
     title,
 )
 from kronfit.plots.layout import Layout, part_of
+from kronfit.spacetime.fields.rows import TermRows
+from kronfit.spacetime.formula.axes import Levels
+from kronfit.spacetime.results.fit import Result
+from kronfit.spacetime.results.predict import z_value
+from kronfit.text import listed
 
 MESH = 4000  # the cells of one map
 MAX_STRIPES = 300  # the rows, and the columns, of a heat map

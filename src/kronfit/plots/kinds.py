@@ -8,15 +8,15 @@ from matplotlib.figure import Figure
 
 from kronfit.arguments import one_of
 from kronfit.errors import InputError
-from kronfit.glmm.fit import Result
-from kronfit.matrix.estimate import Estimate
-from kronfit.matrix.plan import Plan
+from kronfit.matrix.results.estimate import Estimate
+from kronfit.matrix.theory.plan import Plan
 from kronfit.plots.canvas import keep_text_plain
 from kronfit.plots.field import field
 from kronfit.plots.matrix import factors, thresholds
 from kronfit.plots.residuals import residuals
 from kronfit.plots.series import series
 from kronfit.plots.variogram import variogram
+from kronfit.spacetime.results.fit import Result
 
 
 def kinds_for(fit: Any) -> dict[str, Callable[..., None]]:

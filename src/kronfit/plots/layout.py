@@ -9,9 +9,9 @@ import pandas as pd
 from kronfit.arguments import one_of
 from kronfit.arrays import Array
 from kronfit.errors import InputError
-from kronfit.glmm.axes import Axis, Coordinates, Times
-from kronfit.glmm.fit import Fit, Result
 from kronfit.plots.canvas import label_ticks
+from kronfit.spacetime.formula.axes import Axis, Coordinates, Times
+from kronfit.spacetime.results.fit import Fit, Result
 
 
 class NothingToDraw(InputError):

@@ -4,9 +4,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from kronfit.matrix.estimate import Estimate
-from kronfit.matrix.plan import Plan
-from kronfit.matrix.thresholds import sample_size
+from kronfit.matrix.results.estimate import Estimate
+from kronfit.matrix.theory.plan import Plan
+from kronfit.matrix.theory.thresholds import sample_size
 from kronfit.plots.canvas import (
     BLUE,
     DIVERGING,

@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 
 from kronfit import __version__
 from kronfit.errors import InputError, TooLargeError
-from kronfit.glmm.fit import Fit, Result
-from kronfit.matrix.estimate import Estimate
+from kronfit.matrix.results.estimate import Estimate
 from kronfit.plots.kinds import draw, kinds_for
 from kronfit.plots.layout import NothingToDraw
+from kronfit.spacetime.results.fit import Fit, Result
 
 _DPI = 130
 _STYLE = """

@@ -11,7 +11,6 @@ from matplotlib.figure import Figure
 from scipy.special import betaincinv, ndtri
 
 from kronfit.arrays import Array, Seed
-from kronfit.glmm.fit import Result
 from kronfit.plots.canvas import (
     BLUE,
     DIVERGING,
@@ -24,6 +23,7 @@ from kronfit.plots.canvas import (
     title,
 )
 from kronfit.plots.layout import Layout
+from kronfit.spacetime.results.fit import Result
 
 MAX_DOTS = 4000
 QUARTILES = np.array([0.25, 0.5, 0.75])

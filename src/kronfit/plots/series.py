@@ -8,12 +8,12 @@ from matplotlib.figure import Figure
 
 from kronfit.arguments import number
 from kronfit.arrays import Array
+from kronfit.data.frames import as_frame
 from kronfit.errors import InputError
-from kronfit.glmm.fit import Result
-from kronfit.glmm.frames import as_frame
-from kronfit.glmm.labels import listed
 from kronfit.plots.canvas import BLUE, GREY, MAX_PANELS, panels, short, spread, title
 from kronfit.plots.layout import Layout, NothingToDraw
+from kronfit.spacetime.results.fit import Result
+from kronfit.text import listed
 
 
 def series(

@@ -17,13 +17,13 @@ from scipy.sparse.csgraph import dijkstra
 
 from kronfit.arguments import whole_number
 from kronfit.arrays import Array, Seed, generator_from
-from kronfit.glmm.axes import Levels
-from kronfit.glmm.families import Response
-from kronfit.glmm.fit import Fit, Result
-from kronfit.glmm.targets import blocks
 from kronfit.plots.canvas import BLUE, GREEN, GREY, ORANGE, panels, short, title
 from kronfit.plots.layout import Layout, NothingToDraw, part_of
 from kronfit.plots.pairs import Pairs
+from kronfit.spacetime.families import Response
+from kronfit.spacetime.fields.targets import blocks
+from kronfit.spacetime.formula.axes import Levels
+from kronfit.spacetime.results.fit import Fit, Result
 
 MAX_PAIRS = 200_000  # for each curve
 FEWEST_PAIRS = 20  # for each point

@@ -12,12 +12,13 @@ import scipy.linalg
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
+from kronfit.matrix.existence.judge import Finding, find_dependence, judge
 from kronfit.matrix.hypothesis.subsets import Blocks, NoTestError
-from kronfit.matrix.judge import Finding, find_dependence, judge
-from kronfit.matrix.means import Design, design_for
-from kronfit.matrix.residuals import Residuals, residuals_of
-from kronfit.matrix.samples import Axes, Samples, read_samples
-from kronfit.matrix.verdict import Verdict
+from kronfit.matrix.samples.means import Design, design_for
+from kronfit.matrix.samples.residuals import Residuals, residuals_of
+from kronfit.matrix.samples.source import Axes, Samples, read_samples
+from kronfit.matrix.theory.verdict import Verdict
+from kronfit.text import option
 
 
 @dataclass(frozen=True)
@@ -166,7 +167,8 @@ def read_data(Y: Any, mean: Any, sample: Any = None, axes: Any = None, value: An
     if design.tied:
         raise InputError(
             "With a mean that is constant along an axis the null law depends on the covariance, "
-            "so the tests do not take one. mean='free' is valid, and costs one sample."
+            f"so the tests do not take one. {option('mean', 'free')} is valid, and costs one "
+            "sample."
         )
     size = math.prod(samples.values.shape)
     require_memory(64.0 * size, "A test on these samples", "Test a subset of the samples.")

@@ -13,7 +13,7 @@ from kronfit.arrays import Array, Seed
 from kronfit.errors import InputError
 from kronfit.linalg.blas import along
 from kronfit.linalg.factor import Factor
-from kronfit.matrix.factors import parameter_count, positions
+from kronfit.matrix.general.factors import parameter_count, positions
 from kronfit.matrix.hypothesis.data import Data, read_data
 from kronfit.matrix.hypothesis.engine import drop_in_level, fit, one_structured
 from kronfit.matrix.hypothesis.montecarlo import Draw, MonteCarloTest, draw_white
@@ -26,9 +26,10 @@ from kronfit.matrix.hypothesis.subsets import (
     informative,
     largest_blocks,
 )
-from kronfit.matrix.means import Design
-from kronfit.matrix.samples import Axes
+from kronfit.matrix.samples.means import Design
+from kronfit.matrix.samples.source import Axes
 from kronfit.results import TestResult, check_simulations
+from kronfit.text import option
 
 NULLS = {
     "identity": "a multiple of the identity",
@@ -97,7 +98,7 @@ def test_factor(
         if not ratio.whole:
             raise NoTestError(
                 "With so few samples the likelihood ratio of the whole is infinite or constant, so "
-                "it has no chi-square law. method='auto' tests subsets."
+                f"it has no chi-square law. {option('method', 'auto')} tests subsets."
             )
         return TestResult(
             observed,

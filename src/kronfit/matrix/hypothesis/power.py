@@ -21,8 +21,8 @@ from kronfit.matrix.hypothesis.factor import Ratio, require_nested
 from kronfit.matrix.hypothesis.montecarlo import MonteCarloTest, accuracy_for, draw_white, simulate
 from kronfit.matrix.hypothesis.square import square_test
 from kronfit.matrix.hypothesis.subsets import NoTestError, Shape, by
-from kronfit.matrix.means import Regression
-from kronfit.matrix.thresholds import checked_shape, samples_lost
+from kronfit.matrix.samples.means import Regression
+from kronfit.matrix.theory.thresholds import checked_shape, samples_lost
 from kronfit.parallel import seeded_map
 from kronfit.results import check_simulations
 

@@ -22,6 +22,7 @@ from kronfit.errors import InputError, TooLargeError
 from kronfit.matrix.hypothesis.engine import triangle
 from kronfit.matrix.hypothesis.montecarlo import simulate
 from kronfit.matrix.hypothesis.subsets import NoTestError, Shape, by
+from kronfit.text import option
 
 MAX_AXES = 4
 MAX_PROJECTIONS = 1024
@@ -32,7 +33,9 @@ RANK_TOLERANCE = 1e-12  # the share of the variance that must lie outside the le
 def checked_components(components: int | Sequence[int] | None, shape: Shape) -> Shape:
     """How many leading eigenvectors to use on each axis."""
     if len(shape) > MAX_AXES:
-        raise TooLargeError(f"The projection test takes {MAX_AXES} axes; use method='core'.")
+        raise TooLargeError(
+            f"The projection test takes {MAX_AXES} axes; use {option('method', 'core')}."
+        )
     if components is None:
         return tuple(min(COMPONENTS, m - 1) for m in shape)
     counts = tuple(components) if isinstance(components, Sequence) else (components,) * len(shape)
@@ -151,7 +154,7 @@ def observe(residuals: Array, components: Shape, balanced: bool = True) -> float
         raise NoTestError(
             f"The leading {by(components)} components hold all the variance along an axis, so the "
             "projection test has nothing to compare them with. Use fewer components, or "
-            "method='core'."
+            f"{option('method', 'core')}."
         )
     return value
 

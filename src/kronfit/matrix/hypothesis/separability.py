@@ -12,7 +12,7 @@ from scipy.special import chdtrc
 from kronfit.arguments import one_of, whole_number
 from kronfit.arrays import Array, Seed
 from kronfit.errors import InputError
-from kronfit.matrix.factors import parameter_count
+from kronfit.matrix.general.factors import parameter_count
 from kronfit.matrix.hypothesis import projection
 from kronfit.matrix.hypothesis.data import Data, read_data
 from kronfit.matrix.hypothesis.departure import TERMS, Departure, measure
@@ -21,6 +21,7 @@ from kronfit.matrix.hypothesis.montecarlo import MonteCarloTest, compress
 from kronfit.matrix.hypothesis.structures import UNSTRUCTURED
 from kronfit.matrix.hypothesis.subsets import Blocks, NoTestError, Shape, by, largest_blocks
 from kronfit.results import TestResult, check_simulations
+from kronfit.text import option
 
 METHODS = ("auto", "lrt", "core", "projection", "lrt-chi2", "projection-chi2")
 NULL = "the covariance is separable"
@@ -145,7 +146,8 @@ def projection_test(
     if data.dof < (least := bootstrap_from(counts)):
         raise NoTestError(
             f"With {by(counts)} components the bootstrap can be trusted from {least} residual "
-            f"degrees of freedom, and there are {data.dof}. Leave out method= and components= to "
+            f"degrees of freedom, and there are {data.dof}. Leave out {option('method')} and "
+            f"{option('components')} to "
             "get a test that is valid at this n."
         )
     return TestResult.from_simulations(
@@ -166,7 +168,7 @@ def exact_test(method: str, shape: Shape, n: int, dof: int) -> MonteCarloTest:
     if dof < cells:
         raise NoTestError(
             f"The likelihood ratio needs as many residual degrees of freedom as cells ({cells:,}), "
-            f"and there are {dof}. method='core' works with fewer."
+            f"and there are {dof}. {option('method', 'core')} works with fewer."
         )
     return MonteCarloTest(partial(_ratio, n), Blocks(shape, shape), dof)
 

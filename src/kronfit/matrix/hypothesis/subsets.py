@@ -13,8 +13,8 @@ from kronfit.arrays import Array
 from kronfit.errors import KronfitError
 from kronfit.matrix.hypothesis.engine import castlings, one_structured
 from kronfit.matrix.hypothesis.structures import IDENTITY, UNSTRUCTURED
-from kronfit.matrix.thresholds import zero_mean_verdict
-from kronfit.matrix.verdict import Verdict
+from kronfit.matrix.theory.thresholds import zero_mean_verdict
+from kronfit.matrix.theory.verdict import Verdict
 
 Shape = tuple[int, ...]
 

@@ -1,0 +1,1 @@
+"""Users' tables in memory: their columns read as numbers, labels, times or graphs."""

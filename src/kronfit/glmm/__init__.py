@@ -1,1 +1,0 @@
-"""Space-time GLMMs: formula -> design -> laplace -> optimise -> fit."""

@@ -1,0 +1,244 @@
+"""Maximising the likelihood of complete samples with unstructured factors.
+
+The longest axis is profiled out: it is whitened exactly after each move. The other axes move by
+flip-flop sweeps while those are fast, and then by Newton steps along geodesics. A tangent vector
+holds a symmetric matrix X for each of them, packed so that its squared length is sum tr(X^2) / m.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from kronfit.arrays import Array
+from kronfit.linalg.blas import along, inner, matmul, routine
+from kronfit.matrix.samples import unfold
+from kronfit.matrix.samples.source import Parts
+from kronfit.matrix.samples.whitened import Frame, place
+
+_SINGLE_FROM = 1 << 18  # entries from which sweeps in single precision repay the copy
+_MEMORY = 3
+_LONGEST_STEP = 2.0
+
+
+class Solution(NamedTuple):
+    """`survival` is the share of the right-hand side left along an eigenvalue at the floor."""
+
+    x: Array
+    residual: float
+    survival: float
+
+
+def conjugate_gradients(
+    apply: Callable[[Array], Array], b: Array, tolerance: float, limit: int, floor: float = 0.0
+) -> Solution:
+    """Solve a symmetric system, stopping at a direction whose curvature is `floor` or less."""
+    x, r, d = np.zeros_like(b), b.copy(), b.copy()
+    square, survival, drift = inner(r, r), 1.0, 1.0
+    for _ in range(limit):
+        if square <= tolerance**2:
+            break
+        image = apply(d)
+        curvature = inner(d, image)
+        if not curvature > floor * inner(d, d):
+            break
+        alpha, before = square / curvature, square
+        x += alpha * d
+        r -= alpha * image
+        square = inner(r, r)
+        d *= square / before
+        d += r
+        survival = max(survival - alpha * floor * drift, 0.0)
+        drift = survival + square / before * drift
+    return Solution(x, square**0.5, survival)
+
+
+class Descent:
+    """`errors` are the whitened covariances minus I, and `residual` their Frobenius norm."""
+
+    def __init__(self, frame: Frame) -> None:
+        self.frame = frame
+        self.longest = frame.dims.index(max(frame.dims))
+        self.moving = [k for k in range(len(frame.dims)) if k != self.longest]
+        self._sizes = [frame.dims[k] for k in self.moving]
+        self._ends = [0, *accumulate(m * m for m in self._sizes)]
+        # For normal data the Hessian's eigenvalues centre on 1 - sum(m^2) / (n p), not on 1.
+        crowding = sum(m * m for m in frame.dims) / (frame.fibres[0] * frame.dims[0])
+        self._boost = 1 / (1 - min(crowding, 0.4))
+        self._history: list[tuple[Array, Array]] = []
+        self._grams: list[Array] = []
+        self.errors: list[Array] = []
+        self.residual = self.objective = np.inf
+        self.exact = False
+        self.last_step = 0.0
+        self.trace: list[tuple[float, float]] = []
+
+    def pack(self, matrices: Sequence[Array]) -> Array:
+        parts = [x.ravel() * len(x) ** -0.5 for x in matrices]
+        return parts[0] if len(parts) == 1 else np.concatenate([np.zeros(0), *parts])
+
+    def unpack(self, vector: Array) -> list[Array]:
+        spans = zip(self._sizes, self._ends, self._ends[1:], strict=False)
+        return [vector[a:b].reshape(m, m) * m**0.5 for m, a, b in spans]
+
+    def random_tangent(self, rng: np.random.Generator) -> Array:
+        """A standard normal vector among the symmetric matrices of trace zero."""
+        draws = [rng.standard_normal((m, m)) * (m**0.5 / 2) for m in self._sizes]
+        return self.pack([unfold.plus_identity(x + x.T, -2 * x.trace() / len(x)) for x in draws])
+
+    def evaluate(self) -> None:
+        frame = self.frame
+        frame.whiten(self.longest, *frame.half_grams([self.longest]))
+        self.exact = not frame.rough
+        self._grams = [unfold.mirrored(g) for g in frame.half_grams(self.moving)]
+        self.errors = [unfold.plus_identity(g.copy(), -1.0) for g in self._grams]
+        self.residual = sum(inner(e, e) for e in self.errors) ** 0.5
+        self.objective = frame.objective()
+        self.trace.append((self.objective, self.residual))
+
+    def flip_flop(self) -> None:
+        """Whiten each moving axis in turn. With `evaluate`, this is one plain sweep."""
+        for j, k in enumerate(self.moving):
+            self.frame.whiten(k, self.frame.half_grams([k])[0] if j else self._grams[0])
+        self._history.clear()
+
+    def _extrapolate(self) -> None:
+        """A sweep with Anderson mixing. Steps so near I let successive frames be compared."""
+        squares = [matmul(e, e) for e in self.errors]
+        if not squares or max(map(unfold.norm, squares)) > 0.2:
+            self.flip_flop()
+            return
+        now = step = self._boost * self.pack(
+            [e - 0.5 * s for e, s in zip(self.errors, squares, strict=True)]
+        )
+        if self._history:
+            errors, steps = (np.array(part) for part in zip(*self._history, strict=True))
+            changes = errors - np.vstack([errors[1:], now])
+            products = matmul(changes, changes.T)
+            products.flat[:: len(products) + 1] *= 1 + 1e-5
+            _, weights, failed = routine("posv")(products, matmul(changes, now[:, None]))
+            if not failed:
+                mixed = now + matmul(weights.T.astype(now.dtype), steps - changes)[0]
+                step = mixed if unfold.norm(mixed) < 3 * unfold.norm(now) else now
+        self._history = [*self._history[1 - _MEMORY :], (now, step)]
+        for k, x in zip(self.moving, self.unpack(step), strict=True):
+            self.frame.whiten(k, unfold.exponential(x))
+
+    def sweep_while_fast(self, tolerance: float) -> None:
+        self.evaluate()
+        for count in range(60):
+            before = self.residual
+            if before <= tolerance and self.exact:
+                return
+            self._extrapolate()
+            self.evaluate()
+            if count >= 1 and not self.residual < 0.5 * before:
+                return
+
+    def warm_up(self) -> None:
+        """Take the first sweeps in single precision, at twice the speed. Only the start is kept."""
+        if self.frame.entries < _SINGLE_FROM or not self.moving:
+            return
+        rough = Descent(self.frame.in_single_precision())
+        floor, before = 2e-6 * max(self._sizes), np.inf
+        for count in range(20):
+            rough.evaluate()
+            if rough.frame.rough or not np.isfinite(rough.residual):
+                return
+            rough._extrapolate()
+            if rough.frame.rough:
+                return
+            rate, before = rough.residual / before, rough.residual
+            if count >= 1 and (rate > 0.5 or rate * rough.residual < floor):
+                break
+        for k in self.moving:
+            self.frame.transform(k, rough.frame.whiteners[k].astype(float))
+
+    def hessian(self, vector: Array) -> Array:
+        """The Hessian of the profile objective times a tangent vector. Its eigenvalues are near 1
+        for ample data, and near 0 along directions that the data do not determine."""
+        frame, steps = self.frame, self.unpack(vector)
+        pull, *direct = frame.add_up(_moved, self.moving, steps, self.longest)
+        back = frame.add_up(_returned, self.moving, pull / frame.fibres[self.longest], self.longest)
+        if len(steps) == 1:
+            halves = [matmul(steps[0], self._grams[0]) - back[0] / frame.fibres[self.moving[0]]]
+        else:
+            halves = [
+                (a - b) / frame.fibres[k] for k, a, b in zip(self.moving, direct, back, strict=True)
+            ]
+        return self.pack([0.5 * (h + h.T) for h in halves])
+
+    def disturbance(self, vector: Array) -> float:
+        """How much a tangent vector changes the data, less what the longest axis can undo.
+
+        This is the square root of the Hessian's quadratic form, without the loss of digits.
+        """
+        frame, steps = self.frame, self.unpack(vector)
+        pull = (
+            frame.add_up(_moved, self.moving, steps, self.longest)[0] / frame.fibres[self.longest]
+        )
+        (total,) = frame.add_up(_left_over, self.moving, steps, pull, self.longest)
+        return (total / (frame.fibres[0] * frame.dims[0])) ** 0.5
+
+    def newton_step(self, tolerance: float) -> bool:
+        """One damped step with backtracking. False if rounding leaves nothing to gain."""
+        errors = [unfold.plus_identity(e.copy(), -e.trace() / len(e)) for e in self.errors]
+        gradient = self.pack(errors)
+        size = unfold.norm(gradient)
+        if not size:
+            return False
+        # The floor keeps rounding from driving a walk along the set of maximisers.
+        damping = 0.05 * size + 1e-11
+        accuracy = min(0.3, max(size**0.5, 0.3 * tolerance / self.residual))
+        limit = 30 + 10 * max(self.frame.dims)
+        x = conjugate_gradients(
+            lambda v: self.hessian(v) + damping * v, gradient, accuracy * size, limit
+        ).x
+        steps = self.unpack(x)
+        self.last_step = max(map(unfold.norm, steps))
+        if self.last_step > _LONGEST_STEP:
+            self.last_step = max(map(unfold.spectral_norm, steps))
+        length = _LONGEST_STEP / max(self.last_step, _LONGEST_STEP)
+        objective, residual = self.objective, self.residual
+        flat = 1e-14 * max(abs(objective), 10.0) + (0 if self.frame.held else self.frame.noise())
+        taken: list[Array | None] = [None] * len(steps)
+        for fraction in (1.0, 0.4, 0.1, 0.01, 0.0):
+            for j, (k, step) in enumerate(zip(self.moving, steps, strict=True)):
+                target, done = unfold.exponential(fraction * length * step), taken[j]
+                if done is None:
+                    taken[j] = self.frame.whiten(k, target)
+                else:
+                    again = self.frame.whiten(k, matmul(matmul(done, target), done.T))
+                    taken[j] = unfold.lower_product(again, done)
+            self.evaluate()
+            gain = objective - self.objective
+            if fraction and (gain > flat or (gain > -flat and self.residual < 0.9 * residual)):
+                return True
+            self.trace.pop()
+        return False
+
+
+def _step_of(z: Array, axes: Sequence[int], steps: Sequence[Array]) -> Array:
+    moved = along(steps[0], z, place(axes[0], z))
+    for k, step in zip(axes[1:], steps[1:], strict=True):
+        moved += along(step, z, place(k, z))
+    return moved
+
+
+def _moved(z: Array, axes: Sequence[int], steps: Sequence[Array], longest: int) -> Parts:
+    moved = _step_of(z, axes, steps)
+    wanted = [longest, *axes] if len(axes) > 1 else [longest]
+    return tuple(unfold.cross(moved, z, place(k, z)) for k in wanted)
+
+
+def _returned(z: Array, axes: Sequence[int], pull: Array, longest: int) -> Parts:
+    moved = along(pull, z, place(longest, z))
+    return tuple(unfold.cross(moved, z, place(k, z)) for k in axes)
+
+
+def _left_over(
+    z: Array, axes: Sequence[int], steps: Sequence[Array], pull: Array, longest: int
+) -> Parts:
+    left = _step_of(z, axes, steps) - along(pull, z, place(longest, z))
+    return (inner(left, left),)

@@ -1,0 +1,191 @@
+"""The evidence for a negative verdict: a block on which every residual sample vanishes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+from kronfit.arrays import Array
+from kronfit.errors import InputError
+from kronfit.linalg.blas import along, inner
+from kronfit.matrix.samples import unfold
+from kronfit.matrix.samples.means import Design, design_for
+from kronfit.matrix.samples.residuals import Residuals, residuals_of
+from kronfit.matrix.samples.source import Axes, Parts, read_samples
+
+
+@dataclass(frozen=True, eq=False)
+class Witness:
+    """Orthonormal bases with `rows.T @ R @ columns = 0` for every residual matrix R.
+
+    In a tensor, R is any slice that spans the two `axes`, which count as in Y. `error` is the
+    size of that block relative to the standardised residuals.
+    """
+
+    axes: tuple[int, int]
+    rows: Array
+    columns: Array
+    error: float
+
+    @property
+    def excess(self) -> int:
+        """w m2 + k m1 - m1 m2 for a block of w x k: unbounded if positive, tight if zero."""
+        (m1, w), (m2, k) = self.rows.shape, self.columns.shape
+        return w * m2 + k * m1 - m1 * m2
+
+    @property
+    def involved(self) -> tuple[Array, Array]:
+        """The indices, along each of the two axes, that take part."""
+        return np.flatnonzero(self.rows.any(axis=1)), np.flatnonzero(self.columns.any(axis=1))
+
+    def verify(self, Y: Any, mean: Any = "free", **columns: Any) -> float:
+        """The size of the block in these data, relative to the terms that cancel in it."""
+        samples = read_samples(Y, **columns)
+        shape = samples.axes.shape
+        bases = dict(zip(self.axes, (self.rows, self.columns), strict=True))
+        if any(k > len(shape) or shape[k - 1] != len(basis) for k, basis in bases.items()):
+            raise InputError(f"The witness does not belong to samples of shape {shape}.")
+        design = design_for(mean, samples)
+        coefficients = residuals_of(samples, design, "verifying a witness").coefficients
+        block, terms = samples.add_up(_cancellation, design, coefficients, shape, bases)
+        return (block / terms) ** 0.5 if block else 0.0
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "axes": list(self.axes),
+            "rows": self.rows.tolist(),
+            "columns": self.columns.tolist(),
+            "involved": [indices.tolist() for indices in self.involved],
+            "error": self.error,
+        }
+
+    def dependent_axis(self) -> tuple[int, Array] | None:
+        """If the block spans one axis fully: the other (from 0), and its vanishing combinations."""
+        pairs = [(self.axes[0], self.rows, self.columns), (self.axes[1], self.columns, self.rows)]
+        full = [(k - 1, own) for k, own, other in pairs if other.shape[0] == other.shape[1]]
+        return full[0] if full else None
+
+    def describe(self, axes: Axes) -> str:
+        if (dependent := self.dependent_axis()) is not None:
+            k, basis = dependent
+            indices = np.flatnonzero(basis.any(axis=1))
+            if len(indices) == basis.shape[1]:
+                return f"There is no variation about the mean in {axes.spell(k, indices)}."
+            if len(indices) < len(basis) or len(indices) <= 3:
+                return f"There is a linear dependence among {axes.spell(k, indices)}."
+            return (
+                f"The residuals span only {len(basis) - basis.shape[1]} of the {len(basis)} "
+                f"dimensions of the {axes.names[k]} axis."
+            )
+        sides = []
+        for k, basis, indices in zip(
+            self.axes, (self.rows, self.columns), self.involved, strict=True
+        ):
+            m, size = basis.shape
+            source = (
+                axes.spell(k - 1, indices) if len(indices) < m else f"the {axes.names[k - 1]} axis"
+            )
+            lead = "a combination" if size == 1 else f"{size} combinations"
+            sides.append(source if len(indices) == size else f"{lead} of {source}")
+        return f"Every residual is zero on the block of {sides[0]} by {sides[1]}."
+
+
+def _cancellation(
+    chunk: Array,
+    start: int,
+    design: Design,
+    coefficients: Array,
+    shape: tuple[int, ...],
+    bases: dict[int, Array],
+) -> Parts:
+    block = design.subtract(chunk, start, coefficients).reshape(-1, *shape)
+    terms = np.abs(chunk).reshape(block.shape)
+    for k, basis in bases.items():
+        block, terms = along(basis.T, block, k), along(np.abs(basis.T), terms, k)
+    return inner(block, block), inner(terms, terms)
+
+
+def _block_squares(z: Array, bases: dict[int, Array]) -> Parts:
+    total = inner(z, z)
+    for k, basis in bases.items():
+        z = along(basis.T, z, k + 1)
+    return inner(z, z), total
+
+
+def orthonormal(basis: Array) -> Array:
+    """The same span. Sorting and pivoting keep each row accurate, however small, and 0 at 0."""
+    sizes = np.abs(basis).max(axis=1)
+    order = np.argsort(-sizes)[: np.count_nonzero(sizes)]
+    if len(order) <= basis.shape[1]:
+        return np.eye(len(basis))[:, np.sort(order)]
+    result = np.zeros(basis.shape)
+    result[order] = scipy.linalg.qr(basis[order], mode="economic", pivoting=True)[0]
+    return result
+
+
+def witness_for(residuals: Residuals, bases: dict[int, Array]) -> Witness:
+    """A witness from bases in standard units, on one or two of the axes of `residuals.dims`."""
+
+    def error_of(trial: dict[int, Array]) -> float:
+        block, total = residuals.stream().add_up(_block_squares, trial)
+        return (block / total) ** 0.5 if block else 0.0
+
+    bases = {k: orthonormal(basis) for k, basis in bases.items()}
+    error = error_of(bases)
+    for cut in (1e-3, 1e-6, 1e-9):  # drop the rows that only rounding has drawn in
+        masks = {k: unfold.row_squares(basis) > cut**2 for k, basis in bases.items()}
+        if all(mask.all() for mask in masks.values()):
+            break
+        trial = {k: orthonormal(basis * masks[k][:, None]) for k, basis in bases.items()}
+        if (trial_error := error_of(trial)) <= 4 * error + 1e-15:
+            bases, error = trial, trial_error
+            break
+    found = {
+        residuals.kept[k]: orthonormal(basis * residuals.scales[k][:, None])
+        for k, basis in bases.items()
+    }
+    return completed(found, residuals.samples.axes.shape, error)
+
+
+def completed(bases: dict[int, Array], shape: Sequence[int], error: float) -> Witness:
+    """A witness from bases in the user's units. A lone basis is paired with a whole other axis."""
+    if len(bases) == 1:
+        other = int(0 in bases)
+        bases = {**bases, other: np.eye(shape[other])}
+    a, b = sorted(bases)
+    return Witness((a + 1, b + 1), bases[a], bases[b], error)
+
+
+def triangle(z: Array, k: int) -> Parts:
+    return (scipy.linalg.qr(unfold.unfolded(z, k + 1).T, mode="raw")[1],)
+
+
+def stacked(a: Parts, b: Parts) -> Parts:
+    return (scipy.linalg.qr(np.vstack([a[0], b[0]]), mode="raw")[1],)
+
+
+def _last_null_vector(matrix: Array) -> Array:
+    return scipy.linalg.qr(matrix.T, pivoting=True)[0][:, -1:]
+
+
+def dependence(residuals: Residuals, k: int) -> tuple[Witness | None, Array]:
+    """Combinations along axis k that vanish to rounding, and the levels that come close to it."""
+    (root,) = residuals.stream().add_up(triangle, k, combine=stacked)
+    m = residuals.dims[k]
+    fibres = residuals.count * residuals.size // m
+    if fibres < m:  # any fibres + 1 levels are dependent, and one such combination is proof enough
+        basis = np.zeros((m, 1))
+        basis[: fibres + 1] = _last_null_vector(root[:, : fibres + 1])
+        return witness_for(residuals, {k: basis}), np.zeros(0, int)
+    _, values, vectors = scipy.linalg.svd(root)
+    values /= values[0] or 1.0
+    offsets = unfold.margin(residuals.offsets, k) * (m / residuals.size)
+    stored = 2 * residuals.rounding if residuals.rounding > 1e-15 else 3e-16
+    noise = stored * np.sqrt(4 + vectors**2 @ offsets) + 2e-15 * m**0.5
+    zero = values <= np.minimum(noise, 1e-4)
+    # A spectrum that slides into the noise without a gap may only be ill-conditioned.
+    zero &= np.cumsum(zero & (values <= 0.01 * np.r_[1.0, values[:-1]])) > 0
+    close = np.flatnonzero((np.abs(vectors[~zero & (values < 1e-6)]) > 1e-3).any(axis=0))
+    return (witness_for(residuals, {k: vectors[zero].T}) if zero.any() else None), close

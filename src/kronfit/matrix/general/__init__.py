@@ -1,0 +1,1 @@
+"""Fits with structured factors, missing entries, heavy tails or shrinkage."""

@@ -1,0 +1,83 @@
+"""Choosing the weight of the penalty by cross-validation."""
+
+from dataclasses import replace
+from functools import partial
+from math import inf
+
+import numpy as np
+
+from kronfit.arrays import Array
+from kronfit.errors import InputError
+from kronfit.limits import require_memory
+from kronfit.matrix.general import fitting as general
+from kronfit.matrix.general.ascent import ascend
+from kronfit.matrix.samples.means import Design
+from kronfit.matrix.samples.source import Axes, Samples
+from kronfit.parallel import seeded_map
+
+WEIGHTS = (1.0, 0.85, 0.7, 0.5, 0.35, 0.2, 0.1, 0.05, 0.02, 0.01, 3e-3, 1e-3, 1e-4, 1e-5, 1e-6)
+FOLDS = 5
+_CELLS_HELD_OUT = 200
+
+
+def _independent_residuals(data: general.Data, df: float) -> Array:
+    samples, design = data.samples, data.design
+    require_memory(32 * samples.values.size, "Cross-validation", "Give shrinkage as a number.")
+    residuals = data.residuals
+    if residuals is not None and (df == inf or residuals.count < 2):
+        return residuals.gathered(standard=False).reshape(residuals.count, -1)
+    # A rotation would spread the gaps or the outliers over all samples.
+    flat = np.asarray(samples.values, dtype=float).reshape(samples.n, -1)
+    return design.subtract(flat, 0, data.coefficients)
+
+
+def _scores(
+    residuals: Array,
+    axes: Axes,
+    structure: tuple[str, ...],
+    df: float,
+    held_out: Array,
+    _: np.random.Generator,
+) -> Array:
+    """The log density of what is held out, for each weight until that clearly gets worse."""
+    if len(residuals) > 1:
+        train, test, known = np.delete(residuals, held_out, axis=0), residuals[held_out], None
+    else:
+        train, test = residuals.copy(), residuals
+        train[0, held_out] = np.nan
+        known, df = train, inf
+    data = general.Data.of(Samples(train.reshape(-1, *axes.shape), axes), Design("zero", 0))
+    scores = np.full(len(WEIGHTS), -inf)
+    if not data.variances.any():
+        return np.zeros(len(WEIGHTS))
+    model, point = general.start(data, structure, df, WEIGHTS[0])
+    for i, weight in enumerate(WEIGHTS):
+        state = ascend(replace(model, weight=weight), point, 1e-3 * weight**0.5, 200)
+        point, law = state.point, model.law(state.point)
+        scores[i] = law.terms(test.copy()).logpdf.sum()
+        if known is not None:
+            scores[i] -= law.terms(known.copy()).logpdf.sum()
+        if i >= np.argmax(scores) + 4:
+            break
+    return scores
+
+
+def choose_weight(
+    data: general.Data, structure: tuple[str, ...], df: float, rng: np.random.Generator
+) -> tuple[float, Array]:
+    """The best weight, and each weight with its held-out log-likelihood.
+
+    Samples are held out where there are at least two, and otherwise cells of the only one.
+    """
+    residuals = _independent_residuals(data, df)
+    if len(residuals) > 1:
+        folds = np.array_split(rng.permutation(len(residuals)), min(FOLDS, len(residuals)))
+    else:
+        cells = rng.permutation(np.flatnonzero(~np.isnan(residuals[0])))
+        if len(cells) < 2:
+            raise InputError("There is too little to cross-validate. Give shrinkage as a number.")
+        folds = [part[:_CELLS_HELD_OUT] for part in np.array_split(cells, min(FOLDS, len(cells)))]
+    score = partial(_scores, residuals, data.samples.axes, structure, df)
+    totals = np.sum(seeded_map(score, folds, title="Cross-validating"), axis=0)
+    table = np.column_stack([WEIGHTS, totals])
+    return WEIGHTS[int(np.argmax(totals))], table[np.isfinite(totals)]

@@ -1,0 +1,310 @@
+"""A fitted Kronecker covariance, and what can be done with it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import inf, log, nan, prod
+from os import PathLike
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from kronfit.arguments import whole_number
+from kronfit.arrays import Array, Seed, generator_from
+from kronfit.errors import InputError
+from kronfit.limits import require_memory
+from kronfit.linalg.blas import matmul
+from kronfit.matrix.general import missing
+from kronfit.matrix.general.factors import parameter_count
+from kronfit.matrix.general.likelihood import Law
+from kronfit.matrix.samples import unfold
+from kronfit.matrix.samples.means import covariate_rows
+from kronfit.matrix.samples.residuals import check_magnitudes
+from kronfit.matrix.samples.source import Axes, Samples, read_samples
+from kronfit.matrix.theory.verdict import Verdict
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from kronfit.linalg.kronecker import Kronecker
+
+
+class Imputation(NamedTuple):
+    """The samples with conditional means in their gaps, and the variances: 0 where observed."""
+
+    values: Any
+    variances: Any
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Estimate:
+    """Cov(Y[i].ravel()) = variance * kron(*factors), where each factor has mean diagonal 1.
+
+    The methods that take samples also take `at=`, the groups or covariates of those samples if
+    the mean has any, and `sample=` and `value=` for a long table.
+    """
+
+    axes: Axes
+    n: int
+    verdict: Verdict
+    loglik: float
+    #: Lower Cholesky factors of `factors`, and the multiplier of the scale matrix.
+    roots: tuple[Array, ...]
+    scale: float
+    structure: tuple[str, ...]
+    #: "zero", "free", "constant", "groups" or "regression", with one flat row for each term.
+    mean_model: str
+    coefficients: Array
+    terms: Array | None
+    mean_parameters: int
+    #: The log-likelihood and the whitened residual after each iteration.
+    trace: Array
+    rho: tuple[float, ...]
+    inflation: tuple[float, ...]
+    df: float = inf
+    df_estimated: bool = False
+    df_variance: float = 0.0
+    scale_slope: float = 0.0
+    shrinkage: float = 0.0
+    #: Each weight that cross-validation tried, and its held-out log-likelihood.
+    cv: Array | None = None
+    dimension: int | None = None
+    n_missing: int = 0
+    observed: tuple[Array, ...] | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.axes.shape
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.axes.names
+
+    @property
+    def labels(self) -> tuple[Array | None, ...]:
+        return self.axes.labels
+
+    @property
+    def residual(self) -> float:
+        """How far the whitened covariances are from what they are at a maximum."""
+        return float(self.trace[-1, 1])
+
+    @property
+    def variance(self) -> float:
+        if self.df == inf:
+            return self.scale
+        return self.scale * self.df / (self.df - 2) if self.df > 2 else inf
+
+    @cached_property
+    def factors(self) -> tuple[Any, ...]:
+        matrices = tuple(unfold.gram(np.ascontiguousarray(root), 0) for root in self.roots)
+        if self.axes.container is None:
+            return matrices
+        from kronfit.matrix.samples.labelled import square
+
+        return tuple(square(self.axes, k, matrix) for k, matrix in enumerate(matrices))
+
+    @cached_property
+    def mean(self) -> Any:
+        """The mean of a sample; for groups or a regression, one such array for each of `terms`."""
+        if self.terms is None:
+            return self._labelled(self.coefficients.reshape(self.shape))
+        lead = "group" if self.mean_model == "groups" else "term"
+        return self._labelled(self.coefficients.reshape(-1, *self.shape), (lead, self.terms))
+
+    @cached_property
+    def covariance(self) -> "Kronecker":
+        from kronfit.linalg.kronecker import Kronecker
+
+        if self.variance == inf:
+            raise InputError(f"With df = {self.df:.3g} there is no covariance. Use `scale`.")
+        factors = dict(zip(self.names, map(np.asarray, self.factors), strict=True))
+        pairs = zip(self.names, self.labels, strict=True)
+        labels = {name: list(x) for name, x in pairs if x is not None and len({*x}) == len(x)}
+        return Kronecker(factors, self.variance, labels)
+
+    @property
+    def n_parameters(self) -> int:
+        factors = sum(map(parameter_count, self.structure, self.shape))
+        return self.mean_parameters + factors + 1 + self.df_estimated
+
+    @property
+    def aic(self) -> float:
+        """NaN for a penalised fit, whose parameters cannot be counted."""
+        return nan if self.shrinkage else 2 * self.n_parameters - 2 * self.loglik
+
+    @property
+    def bic(self) -> float:
+        return self.aic + (log(self.n) - 2) * self.n_parameters
+
+    @cached_property
+    def params(self) -> "pd.DataFrame":
+        return self.intervals()
+
+    def intervals(self, level: float = 0.95) -> "pd.DataFrame":
+        """The overall variance, each level's relative variance, rho and df, with intervals."""
+        from kronfit.matrix.results.intervals import parameters
+
+        return parameters(self, level)
+
+    def correlations(self, axis: int | str, level: float = 0.95) -> "pd.DataFrame":
+        """One row for each pair of levels: first, second, estimate, se, lower, upper."""
+        from kronfit.matrix.results.intervals import correlations
+
+        return correlations(self, self.axes.find(axis), level)
+
+    def sample(self, n: int = 1, *, at: Any = None, rng: Seed = 0) -> Any:
+        """n draws from the fitted law."""
+        n, generator = whole_number("n", n), generator_from(rng)
+        require_memory(32 * n * prod(self.shape), f"Drawing {n:,} samples", "Draw fewer at a time.")
+        z = generator.standard_normal((n, *self.shape))
+        if self.df < inf:  # the row precision is Wishart, drawn by Bartlett's factor
+            m = self.shape[0]
+            factor = np.tril(generator.standard_normal((n, m, m)), -1)
+            squares = generator.chisquare(self.df + m - 1 - np.arange(m), (n, m))
+            factor[:, np.arange(m), np.arange(m)] = np.sqrt(squares)
+            z = np.linalg.solve(factor.mT, z) * self.df**0.5
+        draws = unfold.each_along(self.roots, z).reshape(n, -1) * self.scale**0.5
+        draws += self._means(n, at)
+        return self._labelled(draws.reshape(z.shape), ("sample", np.arange(n)))
+
+    def whiten(self, Y: Any, **how: Any) -> Any:
+        """The residuals times the inverse Cholesky factor of each axis, at variance 1."""
+        samples, residuals, _ = self._residuals(Y, **how)
+        if np.isnan(residuals).any():
+            raise InputError("Y has missing entries. Fill them first, as with `impute`.")
+        return self._per_cell(samples, self._spread.terms(residuals).whitened)
+
+    def mahalanobis(self, Y: Any, **how: Any) -> Any:
+        """Each sample's distance from its mean (not squared), over the entries that it has."""
+        samples, residuals, _ = self._residuals(Y, **how)
+        z = self._spread.terms(residuals).whitened.reshape(samples.n, -1)
+        return self._per_sample(samples, np.sqrt(unfold.row_squares(z)))
+
+    def logpdf(self, Y: Any, **how: Any) -> Any:
+        """Each sample's log density, over the entries that it has."""
+        samples, residuals, _ = self._residuals(Y, **how)
+        law = Law.of(self.roots, self.scale, self.df)
+        return self._per_sample(samples, law.terms(residuals).logpdf)
+
+    def impute(self, Y: Any, **how: Any) -> Imputation:
+        """The conditional means and variances of the missing entries, given the estimate."""
+        if self.df < inf:
+            raise InputError("Missing entries can be imputed under the normal law only.")
+        samples, residuals, means = self._residuals(Y, **how)
+        gaps = np.isnan(residuals)
+        variances = missing.complete(residuals, self._spread.whiteners).variances
+        values = np.where(gaps, residuals + means, samples.values.reshape(gaps.shape))
+        return Imputation(self._per_cell(samples, values), self._per_cell(samples, variances))
+
+    def summary(self) -> str:
+        from kronfit.matrix.results.summary import summary
+
+        return summary(self)
+
+    def __repr__(self) -> str:
+        shape = " x ".join(map(str, self.shape))
+        return f"<Estimate {shape}, n = {self.n}, {self.verdict}, loglik {self.loglik:.6g}>"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The results as JSON values; what is infinite or unknown is None."""
+        from kronfit.matrix.results.summary import as_dict
+
+        return as_dict(self)
+
+    def to_state(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        """Everything, as JSON values and plain arrays."""
+        from kronfit.matrix.results.state import to_state
+
+        return to_state(self)
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], arrays: dict[str, Array]) -> "Estimate":
+        from kronfit.matrix.results.state import from_state
+
+        return from_state(state, arrays)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        from kronfit.io.archive import save
+
+        save(self, path)
+
+    def plot(self, kind: str | None = None, **options: Any) -> Any:
+        """Heat maps of the factors or, with "thresholds", the chart of sample sizes."""
+        from kronfit.plots import plot
+
+        return plot(self, kind, **options)
+
+    @cached_property
+    def _spread(self) -> Law:
+        return Law.of(self.roots, self.variance if self.variance < inf else self.scale)
+
+    def _means(self, n: int, at: Any) -> Array:
+        """The flat mean of each of n samples, or the one that they share."""
+        if self.terms is None:
+            if at is not None:
+                raise InputError("This mean has no groups or covariates, so leave out `at`.")
+            return self.coefficients
+        if at is None:
+            raise InputError(f"The mean depends on the {self.mean_model}: give them as `at=`.")
+        if self.mean_model == "groups":
+            from kronfit.matrix.samples.labelled import plain_labels, positions_in
+
+            groups = plain_labels(np.atleast_1d(at))
+            means = self.coefficients[positions_in(self.terms, groups, "The groups")]
+        else:
+            names = [str(term) for term in self.terms]
+            intercept = names[0] == "(Intercept)"
+            if {*names[intercept:]} <= {*getattr(at, "columns", ())}:
+                at = np.column_stack([at[name] for name in names[intercept:]])
+            X = covariate_rows(np.atleast_1d(at))
+            if X.shape[1] + intercept != len(names):
+                raise InputError(f"`at` needs one column for each of {names[intercept:]}.")
+            means = matmul(
+                np.column_stack([np.ones((len(X), int(intercept))), X]), self.coefficients
+            )
+        if len(means) not in (1, n):
+            raise InputError(f"`at` describes {len(means)} samples, and there are {n}.")
+        return means
+
+    def _residuals(
+        self, Y: Any, at: Any = None, sample: str | None = None, value: str | None = None
+    ) -> tuple[Samples, Array, Array]:
+        named = self.axes.container is not None and (hasattr(Y, "dims") or value is not None)
+        if value is not None and not named:
+            raise InputError("This fit has no labels to match a table by. Pass an array.")
+        samples = read_samples(Y, sample, self.names if named else None, value)
+        require_memory(48 * samples.values.size, "The result", "Pass the samples in parts.")
+        check_magnitudes(samples)
+        if named:
+            from kronfit.matrix.samples.labelled import aligned
+
+            samples = aligned(samples, self.axes)
+        if samples.axes.shape != self.shape:
+            raise InputError(f"The fit is for samples of {self.shape}; got {samples.axes.shape}.")
+        if named and self.terms is not None and samples.column is not None:
+            if self.mean_model == "groups" and isinstance(at, str):
+                at = samples.column(at)
+            elif self.mean_model == "regression" and at is None:
+                at = np.column_stack([samples.column(t) for t in self.terms if t != "(Intercept)"])
+        samples = Samples(np.asarray(samples.values, float), samples.axes, index=samples.index)
+        means = self._means(samples.n, at)
+        return samples, samples.values.reshape(samples.n, -1) - means, means
+
+    def _labelled(self, values: Array, lead: tuple[str, Array] | None = None) -> Any:
+        if self.axes.container is None:
+            return values
+        from kronfit.matrix.samples.labelled import cells
+
+        return cells(self.axes, values, lead)
+
+    def _per_cell(self, samples: Samples, values: Array) -> Any:
+        values = values.reshape(-1, *self.shape)
+        return values if samples.index is None else self._labelled(values, samples.index)
+
+    def _per_sample(self, samples: Samples, values: Array) -> Any:
+        if samples.index is None:
+            return values
+        import pandas as pd
+
+        return pd.Series(values, pd.Index(samples.index[1], name=samples.index[0]))

@@ -1,0 +1,1 @@
+"""The user's samples, their mean model and residuals, and the passes over them."""

@@ -1,0 +1,168 @@
+"""Models for the mean: zero, free, a regression, groups, or constant along some axes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+from kronfit.arrays import Array
+from kronfit.errors import InputError
+from kronfit.limits import require_memory
+from kronfit.linalg.blas import matmul
+from kronfit.matrix.samples.source import Samples, numeric
+
+
+@dataclass(frozen=True)
+class Design:
+    """The mean of the flat samples is `basis @ coefficients`, for a basis with B'B = n I.
+
+    No basis stands for a column of ones, or for no column if the rank is 0. `expand` turns the
+    coefficients into those of the user's `terms`. The mean does not vary along the `tied` axes.
+    """
+
+    kind: str
+    rank: int
+    basis: Array | None = None
+    expand: Array | None = None
+    terms: Array | None = None
+    tied: tuple[int, ...] = ()
+
+    def rows(self, start: int, count: int) -> Array:
+        if self.basis is None:
+            return np.ones((count, self.rank))
+        return self.basis[start : start + count]
+
+    def subtract(self, chunk: Array, start: int, coefficients: Array) -> Array:
+        """The residuals of a chunk, as a new array."""
+        if self.basis is None:
+            return chunk - coefficients if self.rank else chunk.copy()
+        return chunk - matmul(self.rows(start, len(chunk)), coefficients)
+
+    def collect(self, chunk: Array, start: int) -> Array:
+        """A chunk's share of B'Y."""
+        return matmul(self.rows(start, len(chunk)).T, chunk)
+
+
+@dataclass(frozen=True, eq=False)
+class Regression:
+    """Each entry has its own coefficients on `covariates`, which has one row a sample.
+
+    With labelled samples, `covariates` may be a list of column or coordinate names.
+    """
+
+    covariates: Any
+    intercept: bool = True
+
+    @property
+    def rank(self) -> int:
+        return self.design(None).rank
+
+    def design(self, samples: Samples | None) -> Design:
+        given = [self.covariates] if isinstance(self.covariates, str) else self.covariates
+        names = getattr(given, "columns", None)
+        if isinstance(given, list | tuple) and given and all(isinstance(x, str) for x in given):
+            names, given = given, np.column_stack([_named(samples, name) for name in given])
+        else:
+            _refuse_unaligned(samples)
+        X = covariate_rows(given)
+        n, q = X.shape
+        names = [f"x{j + 1}" for j in range(q)] if names is None else list(map(str, names))
+        # Standard columns make the rank, and so the verdict, independent of their units.
+        centre = X[0] + (X - X[0]).mean(axis=0) if self.intercept else np.zeros(q)
+        spread = np.abs(X - centre).max(axis=0)
+        size = np.abs(X).max(axis=0)
+        spread[spread <= 1e-15 * size] = np.inf
+        u, s, vt = scipy.linalg.svd((X - centre) / spread, full_matrices=False)
+        keep = s > 1e-14 * np.sqrt(n * q) * max(1.0, 0.1 * (size / spread).max())
+        basis = np.sqrt(n) * u[:, keep]
+        expand = np.sqrt(n) * vt[keep].T / s[keep] / spread[:, None]
+        if self.intercept:
+            basis = np.column_stack([np.ones(n), basis - basis.mean(axis=0)])
+            expand = np.block(
+                [[np.ones((1, 1)), -centre[None] @ expand], [np.zeros((q, 1)), expand]]
+            )
+            names = ["(Intercept)", *names]
+        return Design("regression", basis.shape[1], basis, expand, np.array(names))
+
+
+@dataclass(frozen=True, eq=False)
+class Groups:
+    """A free mean for each group: `labels` has one entry a sample, or names a column."""
+
+    labels: Any
+
+    @property
+    def rank(self) -> int:
+        return self.design(None).rank
+
+    def design(self, samples: Samples | None) -> Design:
+        import pandas as pd
+
+        from kronfit.matrix.samples.labelled import plain_labels
+
+        if isinstance(self.labels, str):
+            labels = _named(samples, self.labels)
+        else:
+            _refuse_unaligned(samples)
+            labels = np.asarray(self.labels)
+        if labels.ndim != 1 or not labels.size or pd.isna(labels).any():
+            raise InputError("Groups needs one label for each sample, with none missing.")
+        codes, levels = pd.factorize(labels, sort=True)
+        require_memory(8 * len(codes) * len(levels), "The design of the groups", "Use fewer.")
+        weights = np.sqrt(len(codes) / np.bincount(codes))
+        basis = (codes[:, None] == np.arange(len(levels))) * weights
+        return Design("groups", len(levels), basis, np.diag(weights), plain_labels(levels))
+
+
+class ConstantAlong:
+    """A mean that does not vary along these axes, given by name or by their number in Y."""
+
+    def __init__(self, *axes: int | str) -> None:
+        self.axes = axes
+
+    def design(self, samples: Samples) -> Design:
+        tied = {k for k in map(samples.axis, self.axes) if samples.axes.shape[k] > 1}
+        return Design("constant" if tied else "free", 1, tied=tuple(sorted(tied)))
+
+
+def covariate_rows(covariates: Any) -> Array:
+    X = np.asarray(numeric(covariates, "The covariates"), dtype=float)
+    if X.ndim not in (1, 2) or not X.size:
+        raise InputError(f"The covariates need one row for each sample; got shape {X.shape}.")
+    X = X.reshape(len(X), -1)
+    if not np.isfinite(X).all():
+        i, j = np.argwhere(~np.isfinite(X))[0]
+        raise InputError(f"Covariate {j} of sample {i} (both from 0) is {X[i, j]}.")
+    return X
+
+
+def _named(samples: Samples | None, name: str) -> Array:
+    if samples is None or samples.column is None:
+        raise InputError(f"{name!r} names a column, which needs a long table or a DataArray.")
+    return samples.column(name)
+
+
+def _refuse_unaligned(samples: Samples | None) -> None:
+    if samples is not None and samples.axes.container == "pandas":
+        raise InputError(
+            "The samples of a long table have no order of their own. Put the groups or "
+            'covariates in the table and name them, as in Groups("arm") or Regression(["age"]).'
+        )
+
+
+def design_for(mean: Any, samples: Samples) -> Design:
+    if isinstance(mean, Design):
+        return mean
+    if isinstance(mean, str) and mean in ("free", "zero"):
+        return Design(mean, int(mean == "free"))
+    if not isinstance(mean, Regression | Groups | ConstantAlong):
+        shown = repr(mean) if isinstance(mean, str) else f"a value of type {type(mean).__name__}"
+        raise InputError(
+            "mean must be 'free', 'zero', kf.Regression(X), kf.Groups(labels) or "
+            f"kf.ConstantAlong(axis); got {shown}. To use a known mean, subtract it from Y."
+        )
+    design = mean.design(samples)
+    if design.basis is not None and len(design.basis) != samples.n:
+        raise InputError(f"The mean describes {len(design.basis)} samples, and Y has {samples.n}.")
+    return design

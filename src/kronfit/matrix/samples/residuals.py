@@ -1,0 +1,283 @@
+"""The samples with their mean removed exactly and their units divided out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+from kronfit.arrays import Array
+from kronfit.errors import InputError
+from kronfit.limits import require_memory
+from kronfit.linalg.blas import matmul, outer, routine
+from kronfit.matrix.samples import unfold
+from kronfit.matrix.samples.balance import balance
+from kronfit.matrix.samples.means import Design, design_for
+from kronfit.matrix.samples.source import Combine, Parts, Samples, add, read_samples
+
+LARGEST = 1e140  # squares, and their ratios to the smallest, must stay within a double
+_SCATTER_UP_TO = 1024
+
+
+@dataclass(frozen=True)
+class Centring:
+    """Turns a chunk into independent zero-mean samples. The first `lost` samples are used up."""
+
+    design: Design
+    coefficients: Array
+    lost: int
+    scale: Array | None = None
+
+    def __call__(self, chunk: Array, start: int) -> Array:
+        skip = max(self.lost - start, 0)
+        z = self.design.subtract(chunk[skip:], start + skip, self.coefficients)
+        if self.scale is not None:
+            z *= self.scale
+        return z
+
+
+class Residuals:
+    """What complete samples say about the covariance.
+
+    Plain centring leaves n samples of rank n - r plus rounding, and whitening can blow that
+    rounding up into a dimension that is not there. A Householder rotation leaves n - r instead.
+    Axes of length 1 are left out: `dims` has the others, and `kept` their positions.
+    """
+
+    def __init__(self, samples: Samples, design: Design, coefficients: Array) -> None:
+        self.samples, self.design, self.coefficients = samples, design, coefficients
+        shape = samples.axes.shape
+        self.kept = tuple(k for k, m in enumerate(shape) if m > 1) or (0,)
+        self.dims = tuple(shape[k] for k in self.kept)
+        self.size = prod(shape)
+        self.rounding = samples.rounding
+        lost = 0 if design.tied else design.rank
+        self.count = samples.n - lost
+        self._raw = Centring(design, _rotated(samples, design, coefficients, lost), lost)
+
+    @cached_property
+    def _moments(self) -> tuple[Array, Array | None]:
+        """The variance of each cell and, where it replaces the samples cheaply, their scatter."""
+        large = self.samples.remote or self.count * self.size > 1 << 25
+        most = _SCATTER_UP_TO if large else min(10 * sum(self.dims), _SCATTER_UP_TO)
+        whole = self.size <= most and self.count >= 2 * self.size
+        with np.errstate(all="ignore"):
+            (sums,) = self.samples.add_up(_squares, self._raw, whole)
+            variances = (sums.diagonal() if whole else sums) / self.samples.n
+            if not (variances.min() > LARGEST**-2 and (variances + self._level).max() < LARGEST**2):
+                check_magnitudes(self.samples)
+        variances[variances <= (4 * self.rounding) ** 2 * self._level] = 0.0
+        return variances.reshape(self.dims), sums if whole else None
+
+    @property
+    def variances(self) -> Array:
+        """Of each cell; exactly 0 where nothing but the rounding of the mean is left."""
+        return self._moments[0]
+
+    @cached_property
+    def _level(self) -> Array:
+        return np.einsum("rp,rp->p", self.coefficients, self.coefficients)
+
+    @cached_property
+    def scales(self) -> list[Array]:
+        """For each axis, the multipliers that bring the variances near 1."""
+        return balance(self.variances)
+
+    @cached_property
+    def _centring(self) -> Centring:
+        scale = outer(self.scales) * (self.variances > 0)
+        return replace(self._raw, scale=scale.ravel())
+
+    @cached_property
+    def offsets(self) -> Array:
+        """The squared mean of each cell in standard units: its rounding stays in the residuals."""
+        return (self._level * self._centring.scale**2).reshape(self.dims)  # type: ignore[operator]
+
+    def stream(self) -> "Stream":
+        return Stream(self.samples, self._centring, self.dims)
+
+    def condensed(self) -> Array | None:
+        """As many samples as cells with the same scatter, if that loses no accuracy."""
+        scatter, scale = self._moments[1], self._centring.scale
+        if scatter is None or scale is None:
+            return None
+        scatter = scatter * scale
+        scatter *= scale[:, None]
+        root = unfold.cholesky(scatter)
+        if root is None:
+            return None
+        half = np.abs(scatter, out=scatter)  # only the lower triangle is filled
+        size = (half.sum(axis=0) + half.sum(axis=1) - half.diagonal()).max()
+        if routine("pocon")(root, size, uplo="L")[0] < 1e-7:
+            return None
+        return root.T.reshape(-1, *self.dims)
+
+    def gathered(self, standard: bool = True) -> Array:
+        """All the residual samples in one array, in standard units or in the user's."""
+        require_memory(16 * self.count * self.size, "Holding the samples", "Use fewer samples.")
+        (parts,) = self.samples.add_up(_listed, self._centring if standard else self._raw)
+        return np.concatenate(parts).reshape(-1, *self.dims)
+
+    def sketch(self, count: int, seed: int) -> Array:
+        """At most `count` random combinations, which vanish on a block only if all samples do."""
+        if self.count <= count:
+            return self.gathered()
+        (mixed,) = self.samples.add_up(_mixed, self._centring, count, seed)
+        return mixed.reshape(-1, *self.dims) / np.sqrt(self.count)
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Passes over the standardised residuals, which are made afresh for each chunk."""
+
+    samples: Samples
+    centring: Centring
+    dims: tuple[int, ...]
+
+    def add_up(self, function: Callable[..., Parts], *args: Any, combine: Combine = add) -> Parts:
+        """Combine `function(z, *args)` over arrays z of shape (samples, *dims)."""
+        return self.samples.add_up(
+            _on_residuals, self.centring, self.dims, function, args, combine=combine
+        )
+
+
+def _on_residuals(
+    chunk: Array,
+    start: int,
+    centring: Centring,
+    dims: tuple[int, ...],
+    function: Callable[..., Parts],
+    args: Parts,
+) -> Parts:
+    return function(_filled(centring(chunk, start)).reshape(-1, *dims), *args)
+
+
+def _filled(z: Array) -> Array:
+    """A chunk that the mean has used up becomes one sample of zeros, which adds nothing."""
+    return z if len(z) else np.zeros((1, z.shape[1]))
+
+
+def _squares(chunk: Array, start: int, centring: Centring, whole: bool) -> Parts:
+    z = _filled(centring(chunk, start))
+    with np.errstate(all="ignore"):
+        return (unfold.half_gram(z, 1) if whole else np.einsum("ip,ip->p", z, z),)
+
+
+def _listed(chunk: Array, start: int, centring: Centring) -> Parts:
+    return ([centring(chunk, start)],)
+
+
+def _mixed(chunk: Array, start: int, centring: Centring, count: int, seed: int) -> Parts:
+    z = centring(chunk, start)
+    return (matmul(np.random.default_rng([seed, start]).standard_normal((count, len(z))), z),)
+
+
+def _sums(chunk: Array, start: int, design: Design, coefficients: Array) -> Parts:
+    with np.errstate(all="ignore"):
+        if not design.rank:
+            return coefficients, chunk.sum()
+        total = design.collect(design.subtract(chunk, start, coefficients), start)
+        return total, total.sum()
+
+
+def _extremes(chunk: Array, start: int) -> Parts:
+    sizes = np.abs(chunk)
+    wrong = np.argwhere((sizes > LARGEST) | ((sizes > 0) & (sizes < 1 / LARGEST)))[:1]
+    return ([(start + i, cell, chunk[i, cell]) for i, cell in wrong],)
+
+
+def check_magnitudes(samples: Samples) -> None:
+    """Refuse an entry that is infinite, or whose square a double cannot hold."""
+    (wrong,) = samples.add_up(_extremes)
+    if wrong:
+        i, cell, entry = wrong[0]
+        index = np.unravel_index(cell, samples.axes.shape)
+        place = f"Y[{', '.join(map(str, (i, *index)))}]"
+        if samples.axes.container:
+            place += f" ({samples.axes.spell_cell(cell)})"
+        advice = f"Sizes from {1 / LARGEST:g} to {LARGEST:g} can be used: change the units."
+        if np.isinf(entry):
+            advice = "Correct it, or set it to NaN to treat it as missing."
+        raise InputError(f"{place} is {entry:g}. {advice}")
+
+
+def _sizes(chunk: Array, start: int) -> Parts:
+    sizes = np.abs(np.nan_to_num(chunk))
+    logs = np.log(sizes, out=np.zeros(sizes.shape), where=sizes > 0)
+    return logs.sum(axis=0), np.count_nonzero(sizes, axis=0), sizes.max(axis=0)
+
+
+def _merged_sizes(a: Parts, b: Parts) -> Parts:
+    return a[0] + b[0], a[1] + b[1], np.maximum(a[2], b[2])
+
+
+def swamping(samples: Samples) -> str:
+    """A sentence on an entry so large that the other samples are lost in its rounding, if any."""
+    logs, counts, largest = samples.add_up(_sizes, combine=_merged_sizes)
+    excess = np.log(largest, out=np.zeros(len(logs)), where=counts > 0) - logs / np.maximum(
+        counts, 1
+    )
+    cell = int(np.argmax(excess))
+    if excess[cell] < np.log(1e8):
+        return ""
+    return (
+        f"An entry of size {largest[cell]:.3g} at {samples.axes.spell_cell(cell)} swamps the other "
+        "samples. If it is a fill value, set it to NaN."
+    )
+
+
+def _head(samples: Samples, count: int) -> Array:
+    return np.array(samples.values[:count], dtype=float).reshape(count, prod(samples.axes.shape))
+
+
+def least_squares(samples: Samples, design: Design) -> Array | None:
+    """The coefficients of the mean on the design's basis, or None if entries are missing."""
+    constant = design.basis is None
+    # Starting from the first sample, or refining once, makes the mean of a constant exact.
+    coefficients = np.zeros((design.rank, prod(samples.axes.shape)))
+    if constant and design.rank:
+        coefficients = _head(samples, 1)
+    for _ in range(1 if constant else 2):
+        with np.errstate(all="ignore"):
+            total, check = samples.add_up(_sums, design, coefficients)
+        if not np.isfinite(check):
+            check_magnitudes(samples)
+            return None
+        coefficients = coefficients + total / samples.n
+    return tie(coefficients, samples.axes.shape, design.tied)
+
+
+def tie(coefficients: Array, shape: tuple[int, ...], tied: tuple[int, ...]) -> Array:
+    if not tied:
+        return coefficients
+    cells = coefficients.reshape(shape)
+    return np.broadcast_to(cells.mean(axis=tied, keepdims=True), shape).reshape(1, -1).copy()
+
+
+def _rotated(samples: Samples, design: Design, coefficients: Array, lost: int) -> Array:
+    """The coefficients whose residuals, from sample `lost` on, have the scatter of all n."""
+    if not lost:
+        return coefficients
+    root_n = np.sqrt(samples.n)
+    first = design.subtract(_head(samples, lost), 0, coefficients)
+    if design.basis is None:
+        return coefficients + first / (1 + root_n)
+    u, s, vt = scipy.linalg.svd(design.rows(0, lost) / root_n)
+    return coefficients + matmul(vt.T / (1 + s) @ u.T, first) / root_n
+
+
+def residuals_of(samples: Samples, design: Design, purpose: str) -> Residuals:
+    coefficients = least_squares(samples, design)
+    if coefficients is None:
+        raise InputError(f"Y has missing entries, and {purpose} needs complete samples.")
+    return Residuals(samples, design, coefficients)
+
+
+def contrasts(Y: Any, mean: Any = "free") -> Array:
+    """The n - rank independent zero-mean samples that have the scatter of the residuals."""
+    samples = read_samples(Y)
+    residuals = residuals_of(samples, design_for(mean, samples), "this")
+    return residuals.gathered(standard=False).reshape(-1, *samples.axes.shape)

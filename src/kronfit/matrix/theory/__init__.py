@@ -1,0 +1,1 @@
+"""What a shape and a sample size allow, before any data are seen."""

@@ -1,0 +1,110 @@
+"""Study design: the thresholds of a shape, and what can be done with a given n."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from math import prod
+from typing import Any
+
+from kronfit.matrix.theory import thresholds
+from kronfit.matrix.theory.verdict import Verdict
+
+Runs = tuple[tuple[int, int], ...]
+_RUNS_SHOWN = 12
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """The lengths of one axis that work with the other axes as they are, as (first, last) runs."""
+
+    axis: int
+    unique: Runs
+    exists: Runs
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`bounded`, `exists`, `unique` and `steps_defined` are the smallest n for each."""
+
+    shape: tuple[int, ...]
+    mean_rank: int
+    bounded: int
+    exists: int
+    unique: int
+    steps_defined: int
+    n: int | None = None
+    verdict: Verdict | None = None
+    lengths: tuple[Lengths, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        mean = {0: "zero mean", 1: "free mean"}.get(self.mean_rank)
+        lines = [
+            f"Samples of {' x '.join(map(str, self.shape))}, "
+            f"{mean or f'regression mean of rank {self.mean_rank}'}, in general position",
+            f"  likelihood bounded from n = {self.bounded}",
+            f"  MLE exists from         n = {self.exists}",
+            f"  MLE unique from         n = {self.unique}",
+        ]
+        if self.steps_defined < self.exists:
+            lines.append(
+                f"With n = {_spell(((self.steps_defined, self.exists - 1),))}, every flip-flop "
+                "step is defined although no MLE exists."
+            )
+        if self.verdict is not None:
+            lines.append(f"With n = {self.n}: {self.verdict} ({self.verdict.meaning}).")
+        for lengths in self.lengths:
+            noun = f"length of axis {lengths.axis}"
+            if len(self.shape) == 2:
+                noun = f"number of {('rows', 'columns')[lengths.axis - 1]}"
+            lines.append(f"  {noun} for a unique MLE: {_spell(lengths.unique)}")
+            if lengths.exists != lengths.unique:
+                lines.append(f"  {noun} for any maximum:  {_spell(lengths.exists)}")
+        return "\n".join(lines)
+
+
+def _spell(runs: Runs) -> str:
+    words = [str(a) if a == b else f"{a} to {b}" for a, b in runs]
+    if len(words) > _RUNS_SHOWN:
+        words[_RUNS_SHOWN // 2 : -_RUNS_SHOWN // 2] = ["..."]
+    return ", ".join(words) or "none"
+
+
+def _runs(spans: Iterable[tuple[int, int]]) -> Runs:
+    merged: list[tuple[int, int]] = []
+    for first, last in sorted(spans):
+        if merged and first <= merged[-1][1] + 1:
+            merged[-1] = (merged[-1][0], max(last, merged[-1][1]))
+        else:
+            merged.append((first, last))
+    return tuple(merged)
+
+
+def _workable(shape: tuple[int, ...], k: int, dof: int) -> Lengths:
+    others = shape[:k] + shape[k + 1 :]
+    room, longest = dof * prod(others), max(others, default=1)
+    # Castling maps a length m to room - m with the same verdict. Past the longest other axis and
+    # up to room / 2 all are unique, so only lengths within `longest` of either end need a look.
+    near = range(min(longest, room) + 1)
+    verdicts = {
+        m: thresholds.zero_mean_verdict((*others, m), dof)
+        for m in {*near, *(room - m for m in near)} - {0}
+    }
+    middle = [(longest + 1, room - longest - 1)] if room > 2 * longest + 1 else []
+    return Lengths(
+        k + 1,
+        _runs(middle + [(m, m) for m, v in verdicts.items() if v is Verdict.UNIQUE]),
+        _runs(middle + [(m, m) for m, v in verdicts.items() if v is not Verdict.UNBOUNDED]),
+    )
+
+
+def plan(shape: Iterable[int], n: int | None = None, mean: Any = "free") -> Plan:
+    """The thresholds of a shape; given n, also its verdict and the axis lengths that would work."""
+    lengths, lost = thresholds.checked_shape(shape), thresholds.samples_lost(mean)
+    sizes = (*thresholds.sample_size(lengths, lost), thresholds.steps_defined_from(lengths) + lost)
+    if n is None:
+        return Plan(lengths, lost, *sizes)
+    verdict = thresholds.generic_verdict(lengths, n, lost)
+    workable = tuple(_workable(lengths, k, max(int(n) - lost, 0)) for k in range(len(lengths)))
+    return Plan(lengths, lost, *sizes, int(n), verdict, workable)

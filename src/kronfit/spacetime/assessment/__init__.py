@@ -1,0 +1,1 @@
+"""Judging fits against data and each other: comparison, validation and separability."""

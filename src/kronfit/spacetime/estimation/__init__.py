@@ -1,0 +1,1 @@
+"""A model's parameters, its approximate likelihood, and the estimates that maximise it."""

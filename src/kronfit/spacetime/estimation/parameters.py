@@ -1,0 +1,184 @@
+"""The random terms of a model and its parameters, apart from any response.
+
+theta holds every covariance and family parameter on its natural scale, and a slot is a position
+in it. The optimiser's vector x ends with the free part of theta on its working scale.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from kronfit.arguments import number
+from kronfit.arrays import Array
+from kronfit.errors import InputError
+from kronfit.kernels.base import Stationary
+from kronfit.kernels.factor import Factor
+from kronfit.kernels.parameter import Parameter, Positive
+from kronfit.spacetime.estimation.priors import Prior
+from kronfit.spacetime.families import Family
+from kronfit.spacetime.fields.grid import Dimension, Grid
+from kronfit.spacetime.fields.rows import Rows, TermRows
+from kronfit.spacetime.formula.design import Design, Term
+
+
+class NotEstimableError(InputError):
+    """The data cannot tell a parameter's value."""
+
+
+def key_text(key: Any) -> str:
+    """A parameter's name as one string: (term, name) becomes "term.name"."""
+    return ".".join(map(str, key)) if isinstance(key, tuple) else str(key)
+
+
+class Structure:
+    """The terms share `variance` at the start. `own` are the family's parameters."""
+
+    def __init__(
+        self,
+        design: Design,
+        rows: Rows,
+        family: Family,
+        own: Sequence[Parameter],
+        variance: float,
+        fixed: Mapping[str, float],
+    ) -> None:
+        self.design, self.rows, self.family = design, rows, family
+        self.parameters: list[Parameter] = []
+        self.owners: list[str] = []
+        self.held: dict[int, float] = {}
+        self._dimensions: dict[int, Dimension] = {}
+        share = variance / max(len(design.terms), 1)
+        self.grids = [
+            self._grid(*pair, share) for pair in zip(design.terms, rows.terms, strict=True)
+        ]
+        self.family_slots = {p.name: self._add(family.name, p) for p in own}
+        self._hold(fixed)
+        self.free = [slot for slot in range(len(self.parameters)) if slot not in self.held]
+
+    def _add(self, owner: str, parameter: Parameter) -> int:
+        self.parameters.append(parameter)
+        self.owners.append(owner)
+        return len(self.parameters) - 1
+
+    def _grid(self, term: Term, rows: TermRows, variance: float) -> Grid:
+        slot = self._add(term.label, Parameter("variance", Positive(), 1.0, 0.0, 0.0))
+        if rows.multiplier is not None:
+            if not rows.multiplier.any():
+                raise NotEstimableError(f"The covariate of {term.label} is zero in every row.")
+            variance /= np.mean(rows.multiplier**2)
+        kernels = [a.kernel.bind(points) for a, points in zip(term.axes, rows.points, strict=True)]
+        names = [name for kernel in kernels for name in kernel.bounds]
+        dimensions = []
+        for j, (axis, kernel, points) in enumerate(
+            zip(term.axes, kernels, rows.points, strict=True)
+        ):
+            slots, values = {}, {}
+            for p in kernel.parameters(points):
+                name = p.name if names.count(p.name) == 1 else f"{p.name}[{axis.name}]"
+                own = self._apart(replace(p, name=name), len(term.axes), points)
+                slots[p.name] = self._add(term.label, own)
+                values[p.name] = kernel.fixed.get(p.name, own.start)
+                if p.name in kernel.fixed:
+                    self.held[slots[p.name]] = values[p.name]
+            dimensions.append(Dimension(Factor(kernel, points, values), rows.index[j], slots, j))
+            self._dimensions |= dict.fromkeys(slots.values(), dimensions[-1])
+            if not isinstance(kernel, Stationary) and kernel.domain != "areas":
+                variance /= np.mean(kernel.diagonal(points, values))
+        self.parameters[slot] = replace(
+            self.parameters[slot], start=variance, low=1e-10 * variance, high=1e8 * variance
+        )
+        if term.variance is not None:
+            self.held[slot] = term.variance
+        return Grid(dimensions, rows.multiplier, slot)
+
+    def _apart(self, parameter: Parameter, axes: int, points: Array) -> Parameter:
+        """Terms that start alike would stay alike, so a later one starts at a shorter scale."""
+        sizes = {term.label: len(term.axes) for term in self.design.terms}
+        twins = sum(
+            self.parameters[slot].name == parameter.name
+            and sizes[self.owners[slot]] == axes
+            and np.array_equal(d.factor.points, points)
+            for slot, d in self._dimensions.items()
+        )
+        start = parameter.scale.natural(parameter.scale.working(parameter.start) - 1.2 * twins)
+        return replace(parameter, start=max(start, parameter.low)) if twins else parameter
+
+    def name(self, slot: int) -> str:
+        return f"{self.owners[slot]}.{self.parameters[slot].name}"
+
+    def find(self, key: Any) -> list[int]:
+        """The slots called `key`: a parameter's name, "term.name" or (term, name)."""
+        text = key_text(key)
+        slots = [k for k, p in enumerate(self.parameters) if text in (p.name, self.name(k))]
+        if not slots:
+            known = [*self.design.columns, *map(self.name, range(len(self.parameters)))]
+            raise InputError(f"The model has no parameter {key!r}. It has: {'; '.join(known)}.")
+        return slots
+
+    def find_one(self, key: Any) -> int:
+        slots = self.find(key)
+        if len(slots) > 1:
+            raise InputError(f"{key!r} may be {' or '.join(repr(self.name(k)) for k in slots)}.")
+        return slots[0]
+
+    def _hold(self, fixed: Mapping[str, float]) -> None:
+        for key, value in fixed.items():
+            if key in self.design.columns:
+                continue
+            slot = self.find_one(key)
+            if d := self._dimensions.get(slot):
+                name = next(name for name, own in d.slots.items() if own == slot)
+                self.held[slot] = d.factor.kernel.checked(name, value)
+                if value < 0 <= self.parameters[slot].low:
+                    raise InputError(f"On these data {self.name(slot)} cannot be negative.")
+            else:
+                scale = self.parameters[slot].scale
+                self.held[slot] = number(
+                    self.name(slot), value, scale.natural(-np.inf), scale.natural(np.inf)
+                )
+
+    def refuse_single_levels(self) -> None:
+        for term, grid in zip(self.design.terms, self.grids, strict=True):
+            for d in grid.dimensions:
+                loose = [k for k in d.slots.values() if k in self.free]
+                if grid.size == 1 and grid.slot in self.free and grid.multiplier is None:
+                    loose.insert(0, grid.slot)
+                if d.source is not None and loose and np.ptp(d.index) == 0:
+                    raise NotEstimableError(
+                        f"The {self.parameters[loose[0]].name} of {term.label} cannot be "
+                        f"estimated: the rows have only one value of {term.axes[d.source].name}. "
+                        "Leave that factor out, or hold the parameter fixed."
+                    )
+
+    def read_priors(self, given_by_name: Mapping[str, Any]) -> dict[int, Prior]:
+        priors = {}
+        for key, given in given_by_name.items():
+            for slot in set(self.find(key)) - set(self.held):
+                dimension = 1
+                if (d := self._dimensions.get(slot)) and d.source is not None:
+                    term = next(t for t in self.design.terms if t.label == self.owners[slot])
+                    dimension = d.factor.points.shape[1] - term.axes[d.source].geographic
+                own = self.parameters[slot]
+                priors[slot] = Prior.read(
+                    replace(own, name=own.name.split("[")[0]), given, dimension
+                )
+        return priors
+
+    def natural(self, x: Array) -> Array:
+        theta = np.empty(len(self.parameters))
+        theta[list(self.held)] = list(self.held.values())
+        theta[self.free] = [p.scale.natural(v) for p, v in self._pairs(x)]
+        return theta
+
+    def slopes(self, x: Array) -> Array:
+        """The derivative of each free parameter in its working value."""
+        return np.array([p.scale.slope(value) for p, value in self._pairs(x)])
+
+    def _pairs(self, x: Array) -> list[tuple[Parameter, float]]:
+        working = x[len(x) - len(self.free) :].tolist()
+        return [(self.parameters[k], v) for k, v in zip(self.free, working, strict=True)]
+
+    def family_values(self, theta: Array) -> dict[str, float]:
+        return {name: float(theta[slot]) for name, slot in self.family_slots.items()}

@@ -1,0 +1,163 @@
+"""Rows to predict at, and their prior covariance with a field."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from kronfit.arrays import Array
+from kronfit.kernels.factor import Factor
+from kronfit.linalg.blas import matmul
+from kronfit.spacetime.fields.grid import Field, Grid
+from kronfit.spacetime.fields.rows import TermRows
+
+BLOCK = 1 << 22  # the entries of a temporary array
+
+
+def blocks(count: int, width: float) -> Iterator[slice]:
+    """Slices of range(count), such that an array of this width on each is a block at most."""
+    step = max(int(BLOCK / max(width, 1)), 1)
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def grouped(code: Array, count: int) -> list[Array]:
+    """The positions at which `code` is 0, those at which it is 1, and so on."""
+    ends = np.cumsum(np.bincount(code, minlength=count))
+    return np.split(np.argsort(code, kind="stable"), ends[:-1])
+
+
+def row_kronecker(parts: Sequence[Array], rows: int) -> Array:
+    """Row by row, the Kronecker product of the parts' rows."""
+    if not parts:
+        return np.ones((rows, 1))
+    return reduce(lambda a, b: (a[:, :, None] * b[:, None]).reshape(rows, -1), parts)
+
+
+@dataclass(frozen=True)
+class Target:
+    """Like `TermRows`, with the axes in a grid's order and a multiplier for every row."""
+
+    points: tuple[Array, ...]
+    index: tuple[Array, ...]
+    multiplier: Array
+    _crosses: dict[Factor, Array] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def on(cls, grid: Grid, rows: TermRows) -> "Target":
+        n = len(rows.index[0])
+        axes = [
+            (d.factor.points, np.zeros(n, int))
+            if d.source is None
+            else (rows.points[d.source], rows.index[d.source])
+            for d in grid.dimensions
+        ]
+        points, index = zip(*axes, strict=True)
+        return cls(points, index, np.ones(n) if rows.multiplier is None else rows.multiplier)
+
+    def __len__(self) -> int:
+        return len(self.multiplier)
+
+    def take(self, rows: Array | slice) -> "Target":
+        """These rows, with only the points that they use."""
+        used = [np.unique(index[rows], return_inverse=True) for index in self.index]
+        points = tuple(p[kept] for p, (kept, _) in zip(self.points, used, strict=True))
+        return Target(points, tuple(index for _, index in used), self.multiplier[rows])
+
+    def cross(self, field: Field, axis: int) -> Array:
+        """The covariances of this target's points with the field's own, along one axis."""
+        factor = field.factors[axis]
+        if factor not in self._crosses:
+            points = self.points[axis]
+            self._crosses[factor] = matrix = np.empty((len(points), factor.size))
+            for part in blocks(len(points), 16 * factor.size):  # temporaries stay in the cache
+                matrix[part] = factor.cross(points[part])
+        return self._crosses[factor]
+
+    def product(self, parts: Sequence[Array], first: int = 0) -> Array:
+        """For each row, the product over the axes from `first` on of a value given per point."""
+        picked = (part[index] for part, index in zip(parts, self.index[first:], strict=True))
+        return reduce(np.multiply, picked, np.ones(len(self)))
+
+    def section(self, parts: Sequence[Array], rows: Array | slice) -> Array:
+        """For these rows, the Kronecker product of vectors given per point of the section."""
+        picked = [part[index[rows]] for part, index in zip(parts, self.index[1:], strict=True)]
+        return row_kronecker(picked, len(self.multiplier[rows]))
+
+
+def prior_variance(field: Field, target: Target) -> Array:
+    parts = [f.variance(p) for f, p in zip(field.factors, target.points, strict=True)]
+    return field.variance * target.multiplier**2 * target.product(parts)
+
+
+def cross_matrix(field: Field, target: Target, cells: Sequence[Array]) -> Array:
+    """The covariances of the target's rows with the cells that have these indices on each axis."""
+    matrix = np.repeat(field.variance * target.multiplier[:, None], len(cells[0]), axis=1)
+    for factor, points, index, own in zip(
+        field.factors, target.points, target.index, cells, strict=True
+    ):
+        matrix *= factor.cross(points).take(own, axis=1).take(index, axis=0)
+    return matrix
+
+
+def cross_rows(field: Field, target: Target, rows: Array) -> Array:
+    """K* v for each vector v on the data's rows, where K* is the target's covariance with those."""
+    grid, result = field.grid, np.empty((len(rows), len(target)))
+    if grid.scattered:
+        own = [d.index for d in grid.dimensions]
+        scaled = rows if grid.multiplier is None else rows * grid.multiplier
+        for part in blocks(len(target), grid.rows):
+            result[:, part] = matmul(scaled, cross_matrix(field, target.take(part), own).T)
+        return result
+    for part in blocks(len(rows), grid.size):
+        result[part] = cross_cells(field, target, field.scatter(rows[part]))
+    return result
+
+
+def cross_cells(field: Field, target: Target, cells: Array) -> Array:
+    """The same for vectors on the grid."""
+    shape, count = tuple(map(len, target.points)), len(cells)
+    result = np.empty((count, len(target)))
+    widest = math.prod(map(max, shape, field.grid.shape))
+    if math.prod(shape) <= 20 * len(target) and widest <= 20 * max(BLOCK, field.grid.size):
+        flat = np.ravel_multi_index(target.index, shape)
+        for part in blocks(count, widest):
+            x = cells[part]
+            for axis in np.argsort(np.divide(shape, field.grid.shape)).tolist():
+                x = field.factors[axis].extend(target.points[axis], x, axis + 1)
+            result[part] = x.reshape(len(x), -1).take(flat, axis=1)
+    else:
+        crosses = [target.cross(field, axis) for axis in range(1, len(shape))]
+        for part in blocks(count, shape[0] * field.grid.section):
+            x = field.factors[0].extend(target.points[0], cells[part], 1)
+            x = x.reshape(len(x), shape[0], -1)
+            if len(target) < 8 * shape[0]:
+                for rows in blocks(len(target), x[:, 0].size):
+                    section, own = target.section(crosses, rows), x[:, target.index[0][rows]]
+                    result[part, rows] = np.einsum("kns,ns->kn", own, section)
+                continue
+            for t, members in enumerate(grouped(target.index[0], shape[0])):
+                for rows in blocks(len(members), field.grid.section):
+                    section = target.section(crosses, members[rows])
+                    result[part, members[rows]] = matmul(x[:, t], section.T)
+    return result * (field.variance * target.multiplier)
+
+
+def split(grids: Sequence[Grid], targets: Sequence[Target], n: int) -> Iterator[Array]:
+    """Sets of the n rows, each with few enough distinct points to hold their covariances."""
+    pending = [np.arange(n)]
+    while pending:
+        rows = pending.pop()
+        load, key = len(rows) / (BLOCK / 16), rows
+        for grid, target in zip(grids, targets, strict=True):
+            for axis, index in enumerate(target.index):
+                width = grid.shape[axis] if axis else max(grid.times, grid.section)
+                own = np.count_nonzero(np.bincount(index[rows])) * width / (4 * BLOCK)
+                if own > load:
+                    load, key = own, index[rows]
+        if load <= 1 or len(rows) == 1:
+            yield rows
+        else:
+            pending += np.array_split(rows[np.argsort(key, kind="stable")], 2)

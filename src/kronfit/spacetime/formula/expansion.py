@@ -1,0 +1,251 @@
+"""What the operators of a formula mean: which fixed terms, offsets and random terms it holds."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+from kronfit.errors import InputError, TooLargeError
+from kronfit.kernels import KERNELS
+from kronfit.spacetime.formula.expressions import CATEGORICAL, CONSTANTS, FUNCTIONS
+from kronfit.spacetime.formula.syntax import Node, parse
+from kronfit.text import option
+
+MAX_TERMS = 1000
+MAX_FACTORS = 8
+
+# The factors of one term, in the order typed, by their keys.
+Product = dict[str, Node]
+
+_SMOOTH = (
+    "kronfit has no penalised smooths. Use a spline basis, such as ns({x}, df=4) or "
+    "bs({x}, df=6), or a one-factor kernel term, such as matern({x}, nu=2.5)."
+)
+_REFUSED = {
+    **dict.fromkeys(["s", "te", "ti", "t2"], _SMOOTH),
+    "cbind": "Put the successes on the left of the ~, and name the column of totals in {trials}.",
+}
+
+
+@dataclass(frozen=True)
+class Formula:
+    """`nesting` holds the factors on the left of a slash, which have to be categories."""
+
+    response: Node | None
+    intercept: bool
+    fixed: tuple[Product, ...]
+    offsets: tuple[Node, ...]
+    random: tuple[Product, ...]
+    nesting: frozenset[str]
+
+    @property
+    def response_names(self) -> list[str]:
+        return names_in([self.response] if self.response else [])
+
+    @property
+    def predictor_names(self) -> list[str]:
+        factors = [node for term in (*self.fixed, *self.random) for node in term.values()]
+        return names_in([*factors, *self.offsets])
+
+
+def columns_used(text: str) -> tuple[list[str], list[str]]:
+    """The columns that a formula names, and those of them that it uses only as labels."""
+    parsed = read_formula(text, KERNELS)
+    takes_labels = [n for n, k in KERNELS.items() if k.domain not in ("coordinates", "time")]
+    factors = [node for term in (*parsed.fixed, *parsed.random) for node in term.values()]
+    others = [
+        node
+        for node in (*factors, *parsed.offsets)
+        if not (is_call(node, [*CATEGORICAL, *takes_labels]) and node.args)
+        or node.args[0].kind != "name"
+    ]
+    names = list(dict.fromkeys([*parsed.response_names, *parsed.predictor_names]))
+    as_values = {*parsed.response_names, *names_in(others)}
+    return [n for n in names if n not in CONSTANTS], [n for n in names if n not in as_values]
+
+
+def names_in(nodes: Iterable[Node]) -> list[str]:
+    """The columns, and constants such as pi, that some pieces of a formula refer to."""
+    return list(dict.fromkeys(n.value for node in nodes for n in node.walk() if n.kind == "name"))
+
+
+def is_call(node: Node, names: Collection[str]) -> bool:
+    return node.kind == "call" and node.value in names
+
+
+def read_formula(text: str, kernels: Collection[str]) -> Formula:
+    """Expand a formula into terms. `kernels` are the names of the calls that are random factors."""
+    left, right = parse(text)
+    for side in filter(None, (left, right)):
+        _check_calls(side, kernels)
+    algebra = _Algebra(kernels)
+    intercept = True
+    signed = []
+    for sign, node in summands(right, "+"):
+        if node.kind == "constant" and node.text in ("0", "1"):
+            intercept = (node.text == "1") == (sign == "+")
+        else:
+            signed.append((sign, node))
+    terms = algebra.total(signed)
+    random = [term for term in terms if any(is_call(n, kernels) for n in term.values())]
+    offsets = [n for term in terms for n in term.values() if is_call(n, ["offset"])]
+    for node in offsets:
+        if len(node.args) != 1 or node.keywords:
+            raise InputError(f"{node.text} must hold one expression, as in offset(log(area)).")
+    fixed = [term for term in terms if not any(map(algebra.is_special, term.values()))]
+    return Formula(
+        response=left,
+        intercept=intercept,
+        fixed=tuple(sorted(fixed, key=len)),
+        offsets=tuple(offsets),
+        random=tuple(random),
+        nesting=frozenset(algebra.nesting),
+    )
+
+
+def _check_calls(root: Node, kernels: Collection[str]) -> None:
+    known = [*FUNCTIONS, *kernels, "offset"]
+    for node in root.walk():
+        if node.kind != "call" or node.value in known:
+            continue
+        if node.value in _REFUSED:
+            advice = _REFUSED[node.value].format(
+                x=node.args[0].text if node.args else "x", trials=option("trials")
+            )
+            raise InputError(f"{node.text} cannot be used. {advice}")
+        close = get_close_matches(node.value[:40].lower(), known, n=1)
+        raise InputError(
+            f"{node.value}() is not a kernel or a function that formulas allow. "
+            + (f"Did you mean {close[0]}()? " if close else "")
+            + f"The kernels are {', '.join(kernels)}. Compute anything else as a column first."
+        )
+
+
+def summands(node: Node, sign: str) -> Iterator[tuple[str, Node]]:
+    flipped = "-" if sign == "+" else "+"
+    if node.kind == "prefix" and node.value != "!":
+        yield from summands(node.args[0], sign if node.value == "+" else flipped)
+    elif node.kind == "chain" and node.value[0] in ("+", "-"):
+        for symbol, operand in zip(("+", *node.value), node.args, strict=True):
+            yield from summands(operand, sign if symbol == "+" else flipped)
+    else:
+        yield sign, node
+
+
+def _shown(term: Product) -> str:
+    return ":".join(node.text for node in term.values())
+
+
+def _limit(count: int) -> None:
+    if count > MAX_TERMS:
+        raise TooLargeError(f"The formula expands to more than {MAX_TERMS:,} terms.")
+
+
+class _Algebra:
+    def __init__(self, kernels: Collection[str]) -> None:
+        self.kernels = kernels
+        self.nesting: set[str] = set()
+        self.products = 0
+
+    def is_special(self, node: Node) -> bool:
+        """Equal fixed terms are one term. Equal kernels or offsets are not, so never merge."""
+        return is_call(node, self.kernels) or is_call(node, ["offset"])
+
+    def expand(self, node: Node) -> list[Product]:
+        node = node.ungrouped()
+        if node.kind in ("name", "call"):
+            return [{node.key: node}]
+        symbol = node.value[0] if node.kind in ("chain", "prefix") else None
+        if symbol in ("+", "-"):
+            return self.total(summands(node, "+"))
+        if symbol == "|":
+            return self.group_effect(node)
+        if symbol == "^":
+            return self.power(node)
+        if symbol not in (":", "*", "/"):
+            raise InputError(
+                f"{node.text} is not a term. Outside a call, + * : and / combine terms; put "
+                "arithmetic and comparisons inside I(), as in I(2*x) or I(x > 0)."
+            )
+        terms = self.expand(node.args[0])
+        for symbol, operand in zip(node.value, node.args[1:], strict=True):
+            others = self.expand(operand)
+            if symbol == ":":
+                terms = self.cross(terms, others)
+            elif symbol == "*":
+                terms = self.distinct(terms + others + self.cross(terms, others))
+            else:
+                outer = {key: factor for term in terms for key, factor in term.items()}
+                self.nesting.update(outer)
+                terms = self.distinct(terms + self.cross([outer], others))
+        return terms
+
+    def total(self, signed: Iterable[tuple[str, Node]]) -> list[Product]:
+        terms: dict[frozenset[str], Product] = {}
+        for sign, node in signed:
+            for term in self.expand(node):
+                if sign == "+":
+                    self.add(terms, term)
+                elif terms.pop(frozenset(term), None) is None:
+                    raise InputError(
+                        f"The formula takes away {_shown(term)}, which it does not hold. A minus "
+                        "sign removes a term; put a difference inside I(), as in I(a - b)."
+                    )
+        return list(terms.values())
+
+    def add(self, terms: dict[frozenset[str], Product], term: Product) -> None:
+        if frozenset(term) in terms and any(map(self.is_special, term.values())):
+            raise InputError(
+                f"The formula holds {_shown(term)} twice. Remove one, or if two random terms are "
+                'meant, give a kernel in one of them a name, as in name="local".'
+            )
+        terms.setdefault(frozenset(term), term)
+        _limit(len(terms))
+
+    def distinct(self, terms: Iterable[Product]) -> list[Product]:
+        found: dict[frozenset[str], Product] = {}
+        for term in terms:
+            self.add(found, term)
+        return list(found.values())
+
+    def cross(self, left: list[Product], right: list[Product]) -> list[Product]:
+        self.products += len(left) * len(right)
+        _limit(self.products // 30)  # most products of a power are repeats
+        return self.distinct(self.product(a, b) for a in left for b in right)
+
+    def product(self, a: Product, b: Product) -> Product:
+        for key, node in (a | b).items():
+            if is_call(node, ["offset"]):
+                raise InputError(f"{node.text} cannot be in an interaction. Add it with +.")
+            if key in a and key in b and is_call(node, self.kernels):
+                raise InputError(f"{node.text} is twice in one term. Remove one.")
+        if len(a | b) > MAX_FACTORS:
+            raise TooLargeError(
+                f"{_shown(a | b)} is past the limit of {MAX_FACTORS} factors a term."
+            )
+        return a | b
+
+    def power(self, node: Node) -> list[Product]:
+        base, exponent = node.args
+        terms = self.expand(base)
+        if len(terms) < 2 or exponent.kind != "constant" or not exponent.text.isdecimal():
+            raise InputError(f"{node.text} is not a power here. Write I({node.text}).")
+        if exponent.value < 1 or any(self.is_special(n) for t in terms for n in t.values()):
+            raise InputError(f"{node.text} cannot be expanded. Write out its terms.")
+        result = terms
+        for _ in range(min(int(exponent.value), len(terms)) - 1):
+            result = self.distinct(result + self.cross(result, terms))
+        return result
+
+    def group_effect(self, node: Node) -> list[Product]:
+        effect, groups = node.args[0], node.args[-1]
+        if effect.text != "1" or len(node.args) != 2:
+            slope = next(iter(names_in([effect])), "x")
+            raise InputError(
+                f"({node.text}) is not supported: only (1 | {groups.text}) is. For a slope that "
+                f"varies by group write {slope}:iid({groups.text}), and add iid({groups.text}) "
+                "for an intercept that varies independently."
+            )
+        nesting, terms = set(self.nesting), self.expand(groups)
+        self.nesting = nesting  # groups are labels whatever their type
+        calls = [[Node("call", "iid", f"iid({n.text})", (n,)) for n in t.values()] for t in terms]
+        return [{call.key: call for call in term} for term in calls]

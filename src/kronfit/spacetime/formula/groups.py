@@ -1,0 +1,46 @@
+"""The columns that say how rows add up to totals."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from kronfit.arguments import number
+from kronfit.arrays import Array
+from kronfit.data.frames import as_frame
+from kronfit.data.table import Table
+from kronfit.errors import InputError
+from kronfit.spacetime.formula.design import Design
+
+
+class Grouping(NamedTuple):
+    """Row i adds `amounts[i]` times its value to the total called `index[group[i]]`."""
+
+    group: Array
+    index: pd.Index
+    amounts: Array
+
+
+def read_grouping(
+    design: Design, new: Any, count: int, by: str | Sequence[str] | None, weights: Any
+) -> Grouping:
+    """From the `count` rows of `new` or, if that is None, from the fitted rows."""
+    if not count:
+        raise InputError("The new data have no rows to add up.")
+    names = [by] if isinstance(by, str) else list(by or [])
+    amounts, group, index = np.ones(count), np.zeros(count, int), pd.Index(["total"])
+    if weights is not None and not isinstance(weights, str):
+        amounts *= number("weights", weights)
+    if needed := [*names, *([weights] if isinstance(weights, str) else [])]:
+        source = design.frame.iloc[design.kept] if new is None else new
+        table = Table(as_frame(source, needed, [], "new data"), new=True)
+        for name in needed:
+            table.require(~table.empty(name), f"Column {name!r} is empty")
+        if isinstance(weights, str):
+            amounts = table.numbers(weights)
+            table.require(np.isfinite(amounts), f"Column {weights!r} is infinite")
+        if names:
+            grouped = table.frame.groupby(names, observed=True)
+            group, index = grouped.ngroup().to_numpy(), grouped.size().index
+    return Grouping(group, index, amounts)

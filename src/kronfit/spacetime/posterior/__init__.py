@@ -1,0 +1,1 @@
+"""The posterior of the linear predictor at any rows: moments, joint draws and totals."""

@@ -1,0 +1,162 @@
+"""Joint draws of eta, from the prior and from the posterior.
+
+A posterior draw is a prior draw less its own kriged estimate (Matheron's rule), so it costs one
+solve, and no covariance of the rows is formed.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from kronfit.arrays import Array
+from kronfit.limits import require_memory
+from kronfit.linalg.blas import matmul, threads_for
+from kronfit.linalg.symmetric import root
+from kronfit.spacetime.estimation.parameters import Structure
+from kronfit.spacetime.fields.grid import Field
+from kronfit.spacetime.fields.rows import Rows
+from kronfit.spacetime.fields.targets import Target, blocks
+from kronfit.spacetime.posterior.latent import Latent
+from kronfit.spacetime.solvers.unresolved import lost_variance
+
+
+class FieldSampler:
+    """Draws of one field at the fitted rows and, jointly, at a target's."""
+
+    def __init__(self, field: Field, target: Target | None) -> None:
+        grid = field.grid
+        if target is None:
+            none = np.zeros(0, int)
+            target = Target(
+                tuple(f.points[none] for f in field.factors), (none,) * len(grid.shape), np.zeros(0)
+            )
+        self._field, self._target = field, target
+        roots = [f.sampler(points) for f, points in zip(field.factors, target.points, strict=True)]
+        positions, self._ranks, self._colours = zip(*roots, strict=True)
+        self._index = [p[index] for p, index in zip(positions, target.index, strict=True)]
+        self.size = math.prod(n + len(p) for n, p in zip(grid.shape, target.points, strict=True))
+        self._root: Array | None = None
+        rows = grid.rows + len(target)
+        if not grid.interpolated and self.size > 50 * rows and rows**2 < 100 * self.size:
+            require_memory(40.0 * rows**2, f"A joint draw at {rows:,} scattered rows", "Use fewer.")
+            covariance, self.size = np.ones((rows, rows)), rows
+            for j, (rank, colour) in enumerate(zip(self._ranks, self._colours, strict=True)):
+                lower = colour(np.eye(rank), 1)[:, np.r_[grid.dimensions[j].index, self._index[j]]]
+                covariance *= matmul(lower.T, lower)
+            self._root = root(covariance)
+        require_memory(
+            32.0 * self.size, f"A draw on {self.size:,} cells", "Use fewer sites or times."
+        )
+
+    def draw(self, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
+        field, grid = self._field, self._field.grid
+        if self._root is not None:
+            x = matmul(rng.standard_normal((count, self._root.shape[1])), self._root.T)
+            own, new = x[:, : grid.rows], x[:, grid.rows :]
+            own = own if grid.multiplier is None else own * grid.multiplier
+        else:
+            x = rng.standard_normal((count, *self._ranks))
+            for axis, colour in enumerate(self._colours, 1):
+                x = colour(x, axis)
+            own = grid.projection.gather(x[tuple(map(slice, (count, *grid.shape)))])
+            new = x[(slice(None), *self._index)]
+        if grid.interpolated:
+            own += np.sqrt(lost_variance(field)[grid.slot]) * rng.standard_normal(own.shape)
+        scale = math.sqrt(field.variance)
+        return scale * own, scale * self._target.multiplier * new
+
+
+class PriorSampler:
+    """The sum of the fields at `rows` fitted rows, and at the targets if there are any."""
+
+    def __init__(self, fields: Sequence[Field], rows: int, targets: Sequence[Target] = ()) -> None:
+        self._rows, self._new = rows, len(targets[0]) if targets else 1
+        self._aimed = bool(targets)
+        self._parts = [
+            FieldSampler(f, targets[k] if targets else None) for k, f in enumerate(fields)
+        ]
+        self.size = rows + self._new + sum(part.size for part in self._parts)
+
+    def draw(self, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
+        own, new = np.zeros((count, self._rows)), np.zeros((count, self._new))
+        for part in self._parts:
+            drawn = part.draw(count, rng)
+            own += drawn[0]
+            if self._aimed:
+                new += drawn[1]
+        return own, new
+
+
+class PosteriorSampler:
+    """Negative weights cannot be drawn as noise. They enter by Gibbs sweeps on the others."""
+
+    def __init__(self, latent: Latent, targets: Sequence[Target] = ()) -> None:
+        self.prior = PriorSampler(latent.fields, latent.model.n, targets)
+        self._posterior, weights = latent.posterior, latent.posterior.weights
+        self._negative, self._sweeps = np.maximum(-weights, 0.0), 1
+        if self._negative.any():
+            self._posterior = latent.model.solver.condition(latent.theta, np.maximum(weights, 0.0))
+            x, rate = np.random.default_rng(0).standard_normal((1, len(weights))), 0.0
+            for _ in range(20):
+                x = self._posterior.solve(self._negative * x)
+                rate = float(np.linalg.norm(x)) + 1e-300
+                x /= rate
+            self._sweeps += int(-3.5 / math.log(min(rate, 0.99)))
+
+    def draw(self, count: int, rng: np.random.Generator) -> tuple[Array, Array, Array]:
+        """Errors at the fitted rows; and at the targets, a prior draw and the v of its K* v."""
+        weights, error = self._posterior.weights, np.zeros((count, len(self._negative)))
+        for _ in range(self._sweeps):
+            own, new = self.prior.draw(count, rng)
+            noise = np.sqrt(weights + self._negative) * rng.standard_normal(own.shape)
+            rhs = weights * own + noise - self._negative * error
+            estimate = self._posterior.solve(rhs)
+            error = own - estimate
+        return error, new, rhs - weights * estimate
+
+
+def posterior_draws(latent: Latent, rows: Rows, count: int, rng: np.random.Generator) -> Array:
+    """(count, rows) draws of eta, with the uncertainty of the estimates."""
+    n = len(rows.offset)
+    require_memory(16.0 * count * n, f"{count:,} draws at {n:,} rows", "Ask for fewer draws.")
+    draws = np.zeros((count, n))
+    if not n:
+        return draws
+    with threads_for(latent.model.solver.order):
+        sampler = PosteriorSampler(latent, latent.targets(rows))
+        errors, pieces = rng.standard_normal((count, len(latent.x))), []
+        for block in latent.blocks(rows):
+            draws[:, block.rows] = block.mean + matmul(
+                errors[:, : len(block.effects)], block.effects
+            )
+            pieces.append((block.rows, block.targets))
+        for part in blocks(count, sampler.prior.size):
+            _, new, vectors = sampler.draw(part.stop - part.start, rng)
+            draws[part] += new
+            for where, targets in pieces:
+                draws[part, where] -= latent.krige(targets, vectors)
+    return draws
+
+
+def fitted_draw(latent: Latent, rng: np.random.Generator) -> Array:
+    """One draw of eta at the fitted rows, given the estimates."""
+    with threads_for(latent.model.solver.order):
+        return latent.mode.eta + latent.point.skew + PosteriorSampler(latent).draw(1, rng)[0][0]
+
+
+def prior_eta(
+    model: Structure, beta: Array, theta: Array, rows: Rows, count: int, rng: np.random.Generator
+) -> Array:
+    """(count, rows) draws of eta with new values of every random term."""
+    n, fields = len(rows.offset), [grid.at(theta) for grid in model.grids]
+    require_memory(24.0 * count * n, f"{count:,} draws at {n:,} rows", "Ask for fewer draws.")
+    eta = np.tile(rows.offset + matmul(beta[None], rows.X.T), (count, 1))
+    pairs = () if rows is model.rows else zip(model.grids, rows.terms, strict=True)
+    targets = [Target.on(*pair) for pair in pairs]
+    if fields and n:
+        with threads_for(max(size for grid in model.grids for size in grid.shape)):
+            sampler = PriorSampler(fields, len(model.rows.offset), targets)
+            for part in blocks(count, sampler.size):
+                eta[part] += sampler.draw(part.stop - part.start, rng)[bool(targets)]
+    return eta

@@ -1,0 +1,107 @@
+"""The variance of weighted sums of eta over groups of rows, with no matrix on the rows."""
+
+import numpy as np
+from scipy import sparse
+
+from kronfit.arrays import Array
+from kronfit.linalg.blas import along, matmul, threads_for
+from kronfit.spacetime.fields.grid import Field
+from kronfit.spacetime.fields.rows import Rows
+from kronfit.spacetime.fields.targets import Target, blocks, cross_matrix, grouped
+from kronfit.spacetime.posterior.latent import Latent
+from kronfit.spacetime.solvers.base import Need
+
+PAIRS = 1024
+
+
+def sum_variances(latent: Latent, rows: Rows, group: Array, amounts: Array) -> Array:
+    """For each group 0, 1, ..., the variance of the sum of amounts times eta."""
+    count, weights = int(group.max()) + 1, latent.posterior.weights
+    members = grouped(group, count)
+    with threads_for(latent.model.solver.order):
+        effects = sum(
+            (
+                _summing(group[b.rows], amounts[b.rows], count) @ b.effects.T
+                for b in latent.blocks(rows)
+            ),
+            np.zeros((count, 1)),
+        )
+        variance = (effects**2).sum(axis=1)
+        pairs = list(zip(latent.fields, latent.targets(rows), strict=True))
+        for field, target in pairs:
+            variance += _prior(field, target, group, amounts, count)
+        for part in blocks(count if pairs else 0, len(weights)):
+            cross = np.array(
+                [
+                    sum(_with_fitted(f, t.take(m), amounts[m]) for f, t in pairs)
+                    for m in members[part]
+                ]
+            )
+            weighted = cross * weights
+            # Nearly all of the prior variance may cancel, so every digit counts.
+            solved = latent.posterior.solve(weighted, Need(accuracy=1e-13))
+            variance[part] -= (weighted * (cross - solved)).sum(axis=1)
+    return np.maximum(variance, 0.0)
+
+
+def _summing(code: Array, amounts: Array, count: int) -> sparse.csr_array:
+    return sparse.csr_array((amounts, (code, np.arange(len(code)))), shape=(count, len(code)))
+
+
+def _with_fitted(field: Field, target: Target, amounts: Array) -> Array:
+    """The covariance of one sum with the field at each fitted row."""
+    grid = field.grid
+    if grid.scattered:
+        own = [d.index for d in grid.dimensions]
+        parts = [
+            amounts[p] @ cross_matrix(field, target.take(p), own)
+            for p in blocks(len(target), grid.rows)
+        ]
+        return np.sum(parts, axis=0) * (1.0 if grid.multiplier is None else grid.multiplier)
+    cells = np.zeros((1, grid.times, grid.section))
+    for part in blocks(len(target), max(grid.times, grid.section)):
+        some = target.take(part)
+        times, *crosses = (f.cross(p) for f, p in zip(field.factors, some.points, strict=True))
+        by_time = _summing(some.index[0], amounts[part] * some.multiplier, len(times))
+        cells += along(times.T, by_time @ some.section(crosses, slice(None)), 0)
+    return field.variance * grid.projection.gather(cells)[0]
+
+
+def _prior(field: Field, target: Target, group: Array, amounts: Array, count: int) -> Array:
+    """The prior variance of each sum.
+
+    A slice is a group's rows at one point of every axis but the widest. Along that axis the
+    slices' covariances are products of matrices, and the other axes only scale them.
+    """
+    wide = int(np.argmax([len(points) for points in target.points]))
+    others = [j for j in range(len(target.points)) if j != wide]
+    code = group
+    for j in others:
+        code = np.unique(code * len(target.points[j]) + target.index[j], return_inverse=True)[1]
+    _, first, code = np.unique(code, return_index=True, return_inverse=True)
+    slices = sparse.csr_array((amounts * target.multiplier, (code, target.index[wide])))
+    owner, variance = group[first], np.zeros(count)
+    chunks = [slice(start, start + PAIRS) for start in range(0, len(first), PAIRS)]
+    for k, a in enumerate(chunks):
+        for b in (c for c in chunks[k:] if owner[c][0] <= owner[a][-1]):
+            gram = _gram(field, wide, target.points[wide], slices[a], slices[b])
+            for j in others:
+                points = target.points[j][target.index[j][first]]
+                gram *= field.factors[j].covariance(points[a], points[b])
+            within = (gram * (owner[a, None] == owner[b])).sum(axis=1)
+            variance += np.bincount(owner[a], within, count) * (1 if a == b else 2)
+    return field.variance * variance
+
+
+def _gram(
+    field: Field, axis: int, points: Array, a: sparse.csr_array, b: sparse.csr_array
+) -> Array:
+    """a K b', where K is one factor's matrix on the points."""
+    left, right = np.unique(a.indices), np.unique(b.indices)
+    gram, a = np.zeros((a.shape[0], b.shape[0])), a[:, left]
+    rows = a.toarray() if a.nnz * 30 > a.shape[0] * len(left) else None
+    for part in blocks(len(right), max(len(left), PAIRS)):
+        covariance = field.factors[axis].covariance(points[left], points[right[part]])
+        half = a @ covariance if rows is None else matmul(rows, covariance)
+        gram += matmul(half, b[:, right[part]].toarray().T)
+    return gram

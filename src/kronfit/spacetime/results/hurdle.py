@@ -1,0 +1,97 @@
+"""Hurdle (delta) models: whether the response is above zero, and its size where it is."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from kronfit.spacetime.estimation.parameters import NotEstimableError
+from kronfit.spacetime.fields.rows import Rows
+from kronfit.spacetime.formula.design import Design
+from kronfit.spacetime.formula.expansion import is_call, summands
+from kronfit.spacetime.formula.syntax import parse
+from kronfit.spacetime.results.check import Checks
+from kronfit.spacetime.results.fit import Fit, Result
+from kronfit.spacetime.results.summary import Text
+
+
+class Parts(NamedTuple):
+    presence: Fit
+    positive: Fit
+
+
+def without_offsets(formula: str) -> str:
+    """The formula for presence: an offset scales the amount, not the odds of there being any."""
+    left, right = parse(formula)
+    parts = list(summands(right, "+"))
+    kept = [f"{sign} {node.text}" for sign, node in parts if not is_call(node, ["offset"])]
+    if left is None or len(kept) == len(parts):
+        return formula
+    return f"{left.text} ~ {' '.join(kept).removeprefix('+ ') or 1}"
+
+
+def rows_of(part: str | None, design: Design, rows: Rows) -> Rows:
+    """The rows as one part sees them."""
+    if part is None:
+        return rows
+    assert rows.y is not None
+    if (rows.y < 0).any():
+        design.fail(rows.y < 0, "a hurdle model needs values of zero or more")
+    present = rows.y > 0
+    if present.all() or not present.any():
+        raise NotEstimableError(
+            f"A hurdle model needs both zeros and positive values in {design.response}."
+        )
+    return (
+        rows.take(np.flatnonzero(present))
+        if part == "positive"
+        else replace(rows, y=present.astype(float))
+    )
+
+
+class HurdleFit(Result):
+    """Two independent fits, `parts`. Tables have the part as the first level of their index."""
+
+    def __init__(self, presence: Fit, positive: Fit) -> None:
+        self.parts, self.reml = Parts(presence, positive), presence.reml
+        self.name = f"delta_{positive.family.name}"
+        self.solver = ", ".join(dict.fromkeys(fit.solver for fit in self.parts))
+
+    @property
+    def _parts(self) -> Sequence[Fit]:
+        return self.parts
+
+    def _stacked(self, name: str) -> pd.DataFrame:
+        tables = {part: getattr(fit, name) for part, fit in self.parts._asdict().items()}
+        return pd.concat(tables, names=["part"])
+
+    @property
+    def coef(self) -> pd.DataFrame:
+        return self._stacked("coef")
+
+    @property
+    def params(self) -> pd.DataFrame:
+        return self._stacked("params")
+
+    def check(self) -> Checks:
+        return Checks(
+            f._replace(name=f"{fit.part} {f.name}") for fit in self.parts for f in fit.check()
+        )
+
+    def summary(self) -> Text:
+        head = f"Hurdle model {self.name}: log-likelihood {self.loglik:.3f}; AIC {self.aic:.1f}"
+        return Text("\n\n".join([head, *(f"Part: {f.part}\n{f.summary()}" for f in self.parts)]))
+
+    def to_dict(self) -> dict[str, Any]:
+        parts = {part: fit.to_dict() for part, fit in self.parts._asdict().items()}
+        names = "reml", "solver", "n_obs", "loglik", "loglik_error", "aic"
+        return {name: getattr(self, name) for name in names} | {
+            "family": self.name,
+            "coef": {part: own["coef"] for part, own in parts.items()},
+            "params": [
+                {"part": part} | row for part, own in parts.items() for row in own["params"]
+            ],
+            "parts": parts,
+        }

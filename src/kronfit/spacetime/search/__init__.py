@@ -1,0 +1,1 @@
+"""Maximising a smooth objective within bounds. Nothing here knows what a GLMM is."""

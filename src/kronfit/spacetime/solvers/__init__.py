@@ -1,0 +1,1 @@
+"""Gaussian conditioning of the random terms on the rows, by whichever method is fastest."""

@@ -1,0 +1,127 @@
+"""What a solver must provide.
+
+Everything is stated on the data's rows. K is the prior covariance of the random part of eta, W
+the diagonal matrix of weights, V = (K^-1 + W)^-1 and G = W - W V W. K is never inverted.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kronfit.arrays import Array
+from kronfit.linalg.blas import inner
+from kronfit.spacetime.fields.grid import Field, Grid
+from kronfit.spacetime.fields.targets import Target, blocks
+
+
+class Sweep(NamedTuple):
+    """diag(V), and the gradient of the log-determinant in the parameters at fixed weights."""
+
+    variances: Array
+    gradient: Array
+
+
+class Need(NamedTuple):
+    """What the caller of a solve needs. Only an iterative solver looks at it.
+
+    It starts from the last answer to the same `key`. It stops when each residual is `accuracy`
+    times its right-hand side, or `reduction` times what it was at the start. The default accuracy
+    lets K (b - W x) stand for x, although that magnifies the error by the signal-to-noise ratio.
+    """
+
+    key: str | None = None
+    accuracy: float | Array | None = None
+    reduction: float = 0.0
+
+
+PLAIN = Need()
+
+
+class Posterior(ABC):
+    """The factorisation for one set of parameters and weights.
+
+    Any step may raise `np.linalg.LinAlgError` to say that K^-1 + W is not positive definite.
+    """
+
+    fields: Sequence[Field]
+    weights: Array
+
+    @abstractmethod
+    def logdet(self) -> float:
+        """log det(I + K W)."""
+
+    def logdet_error(self) -> float:
+        """The Monte Carlo standard error of `logdet`."""
+        return 0.0
+
+    @abstractmethod
+    def solve(self, block: Array, need: Need = PLAIN) -> Array:
+        """V b for each vector b."""
+
+    @abstractmethod
+    def sweep(self, parameters: int) -> Sweep: ...
+
+    @abstractmethod
+    def variance_at(self, targets: Sequence[Target]) -> Array:
+        """The posterior variance of the sum of `fields` at new rows."""
+
+    def derivatives(self, vector: Array) -> dict[int, Array]:
+        """dK times the vector for each parameter, by slot."""
+        return {
+            slot: field.grid.projection.gather(slope)[0]
+            for field in self.fields
+            for slot, slope in field.derivatives(field.scatter(vector[None])).items()
+        }
+
+    def quadratics(self, block: Array, parameters: int) -> Array:
+        """The sum of b' dK b over the vectors b, for each parameter."""
+        sums = np.zeros(parameters)
+        for field in self.fields:
+            for part in blocks(len(block), field.grid.size):
+                cells = field.scatter(block[part])
+                for slot, slope in field.derivatives(cells).items():
+                    sums[slot] += inner(cells, slope)
+        return sums
+
+
+class Solver(ABC):
+    """`grids` are the terms, in the order in which posteriors hold their fields."""
+
+    name: str
+    grids: Sequence[Grid]
+    exact = True
+    #: The order of the matrices that take the time, which decides whether threads help.
+    order: int = 0
+
+    @abstractmethod
+    def condition(self, theta: Array, weights: Array) -> Posterior: ...
+
+    def hurry(self, rough: bool) -> bool:
+        """Allow later posteriors a larger error, to save time. Returns whether that does."""
+        return False
+
+
+def noise_of(weights: Array, variance: float) -> Array:
+    """1 / weight. A cell with no weight gets a noise so large that it changes no digit."""
+    floor = (1e-8 if weights.dtype == np.float32 else 1e-20) / variance
+    return 1 / np.where(np.abs(weights) < floor, floor, weights)
+
+
+def filtered_diagonal(noise: Array, inverse: Array, prior: Array) -> Array:
+    """diag(N - N (P + N)^-1 N), by whichever of two forms does not cancel."""
+    share = noise * inverse.diagonal()
+    return noise * np.where(np.abs(share) < 0.5, 1 - share, np.einsum("ij,ij->j", inverse, prior))
+
+
+class Cost(NamedTuple):
+    """The predicted seconds of one evaluation with its gradient, and the peak bytes."""
+
+    seconds: float
+    memory: float
+
+
+def seconds(flops: float = 0, entries: float = 0, calls: float = 0) -> float:
+    """The time of matrix arithmetic, of passes over array entries, and of calls from Python."""
+    return flops / 6e10 + entries * 1e-9 + calls * 1e-6

@@ -1,0 +1,180 @@
+"""The one place that chooses a solver, by predicted time and memory."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from kronfit.arrays import Array
+from kronfit.errors import InputError
+from kronfit.limits import memory_budget, require_memory
+from kronfit.spacetime.fields.grid import Grid
+from kronfit.spacetime.fields.knots import spatial_axis
+from kronfit.spacetime.solvers.augmented import Augmented, NoField
+from kronfit.spacetime.solvers.base import Cost, Solver
+from kronfit.spacetime.solvers.dense import Dense, distinct_cells
+from kronfit.spacetime.solvers.iterative import Iterative
+from kronfit.spacetime.solvers.markov import Markov
+from kronfit.spacetime.solvers.sparse import Sparse, strips_of
+from kronfit.spacetime.solvers.spectral import Spectral, product_scales
+from kronfit.spacetime.solvers.unresolved import Unresolved
+from kronfit.text import option
+
+SOLVERS = ("auto", "spectral", "markov", "sparse", "dense", "iterative")
+AFFORDABLE = 10.0  # predicted seconds for one evaluation; a fit takes 15 to 25
+MIN_KNOTS, MAX_KNOTS = 100, 1000
+
+_NEEDS = {
+    "spectral": "a Gaussian response with the same number of rows in every cell of the grid",
+    "sparse": "a largest term of leroux() alone or with one Markov factor",
+    "dense": "a model without knots",
+}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    cost: Cost
+    build: Callable[[], Solver]
+
+
+@dataclass(frozen=True)
+class Job:
+    """`weights` are the rows' weights up to a constant, if that holds throughout the fit."""
+
+    grids: Sequence[Grid]
+    weights: Array | None
+    columns: int
+    seed: int
+
+    def candidates(self) -> list[Candidate]:
+        """The ways to solve the model, those that fit in memory first, then the fastest."""
+        grids, rows = self.grids, self.grids[0].rows
+        found = [
+            Candidate(
+                "iterative",
+                Iterative.cost(grids, self.columns),
+                partial(Iterative, grids, self.seed),
+            ),
+            *self._structured(max(grids, key=lambda grid: grid.size)),
+        ]
+        if not any(grid.interpolated for grid in grids):
+            # Counting the distinct cells takes a sort, which is not worth it where they are many.
+            hopeless = rows > 1e5 and max(g.size for g in grids) > 1e5
+            cells = rows if hopeless else len(distinct_cells(grids, rows)[0])
+            found.append(Candidate("dense", Dense.cost(grids, cells), partial(Dense, grids, rows)))
+        return sorted(found, key=lambda o: (o.cost.memory > memory_budget(), o.cost.seconds))
+
+    def _structured(self, largest: Grid) -> Iterator[Candidate]:
+        others = [grid for grid in self.grids if grid is not largest]
+        if (scales := product_scales(largest, self.weights)) is not None:
+            cost = Spectral.cost(largest, self.columns + sum(grid.size for grid in others))
+            yield _with_small(
+                "spectral", cost, partial(Spectral, largest, scales), [largest], others
+            )
+        if (strips := strips_of(largest)) is not None:
+            cost = Sparse.cost(largest, strips, self.columns + sum(grid.size for grid in others))
+            yield _with_small("sparse", cost, partial(Sparse, largest, strips), [largest], others)
+        for axis in largest.dimensions:
+            if axis.factor.chain is None:
+                continue
+            main = largest.led_by(axis.source)
+            partners = {grid: led for grid in others if (led := _aligned(grid, main))}
+            separable = [grid for grid, led in partners.items() if led.section > 1]
+            for stacked in ([], separable, list(partners)):
+                states = [main, *(partners[grid] for grid in stacked)]
+                small = [grid for grid in others if grid not in stacked]
+                cost = Markov.cost(states, self.columns + sum(grid.size for grid in small))
+                yield _with_small("markov", cost, partial(Markov, states), states, small)
+
+
+def _aligned(grid: Grid, main: Grid) -> Grid | None:
+    """The grid, led by the same times as `main`, if it has a Markov axis on those."""
+    time = main.dimensions[0]
+    for d in grid.dimensions:
+        same = np.array_equal(d.factor.points, time.factor.points)
+        if same and d.factor.chain is not None and np.array_equal(d.index, time.index):
+            return grid.led_by(d.source)
+    return None
+
+
+def _with_small(
+    name: str, cost: Cost, build: Callable[[], Solver], main: list[Grid], small: list[Grid]
+) -> Candidate:
+    if not small:
+        return Candidate(name, cost, build)
+    extra = Augmented.cost(main, sum(grid.size for grid in small))
+    total = Cost(cost.seconds + extra.seconds, cost.memory + extra.memory)
+    return Candidate(name, total, lambda: Augmented(build(), small))
+
+
+def _best(candidates: list[Candidate]) -> Candidate:
+    """Exact wherever exact is affordable, or not much slower."""
+    exact, fastest = next(o for o in candidates if o.name != "iterative"), candidates[0]
+    fits = exact.cost.memory <= memory_budget()
+    return (
+        exact
+        if fits and exact.cost.seconds <= max(AFFORDABLE, 2 * fastest.cost.seconds)
+        else fastest
+    )
+
+
+def choose(job: Job, wanted: str) -> Solver:
+    if wanted not in SOLVERS:
+        raise InputError(f"There is no solver {wanted!r}. Use one of: {', '.join(SOLVERS)}.")
+    if not job.grids:
+        return NoField()
+    candidates, advice = job.candidates(), f"Use {option('solver', 'auto')}."
+    chosen = (
+        _best(candidates)
+        if wanted == "auto"
+        else next((o for o in candidates if o.name == wanted), None)
+    )
+    if chosen is None:
+        raise InputError(f"The {wanted} solver needs {_NEEDS[wanted]}. {advice}")
+    sizes = " and ".join(" x ".join(f"{n:,}" for n in g.shape if n > 1) or "1" for g in job.grids)
+    require_memory(
+        chosen.cost.memory,
+        f"With {job.grids[0].rows:,} rows on {sizes} cells, the {chosen.name} solver",
+        advice * (wanted != "auto")
+        or "Use fewer distinct sites or times (round them), fewer knots, or fewer terms.",
+    )
+    solver = chosen.build()
+    return Unresolved(solver) if any(grid.interpolated for grid in job.grids) else solver
+
+
+def knot_counts(job: Job, wanted: str) -> list[int | None]:
+    """The automatic choice for each grid: none while the model itself can be solved in time."""
+    axes = [spatial_axis(grid) for grid in job.grids]
+    scattered = [
+        axis is not None
+        and axis.factor.chain is None
+        and (
+            axis.factor.size > 5000 or (axis.factor.size > MAX_KNOTS and grid.size > 5 * grid.rows)
+        )
+        for grid, axis in zip(job.grids, axes, strict=True)
+    ]
+    counts: list[int | None] = [None] * len(axes)
+    if wanted != "auto" or not any(scattered):
+        return counts
+    cost = _best(job.candidates()).cost
+    sparse = any(grid.size > 5 * grid.rows for grid in job.grids)
+    if cost.memory <= memory_budget() and cost.seconds <= AFFORDABLE * (0.5 if sparse else 10):
+        return counts
+    for k, (grid, axis) in enumerate(zip(job.grids, axes, strict=True)):
+        if scattered[k] and axis:
+            copies = grid.section // axis.factor.size
+            affordable = (0.15 * AFFORDABLE * 6e10 / (8 * grid.times)) ** (1 / 3) / copies
+            counts[k] = int(np.clip(affordable / sum(scattered) ** 0.5, MIN_KNOTS, MAX_KNOTS))
+    return counts
+
+
+def exact_logdet(job: Job) -> Callable[[Array, Array], float] | None:
+    """For the iterative solver's last word: one Markov pass, if that costs a few of its steps."""
+    if len(job.grids) > 1 or job.grids[0].interpolated:
+        return None
+    one_pass = Markov.cost(job.grids, 0).seconds / 5
+    if one_pass > 4 * Iterative.cost(job.grids, job.columns).seconds:
+        return None
+    return Markov(job.grids).logdet if 80 * job.grids[0].section ** 2 < memory_budget() else None

@@ -1,0 +1,175 @@
+"""What the rows of each time say about the Markov solver's state: Omega = A' W A."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import sparse
+
+from kronfit.arrays import Array
+from kronfit.linalg.blas import eigh, matmul, routine
+from kronfit.linalg.symmetric import cholesky, invert, invert_factored, invert_indefinite
+from kronfit.spacetime.fields.grid import Grid, Projection
+from kronfit.spacetime.fields.targets import grouped
+from kronfit.spacetime.solvers.base import filtered_diagonal, noise_of
+
+
+def stacked_projection(grids: Sequence[Grid]) -> Projection:
+    """The projection from (time, state), where the state lists the grids' sections in turn."""
+    if len(grids) == 1:
+        return grids[0].projection
+    starts = np.cumsum([0, *(grid.section for grid in grids)])
+    index, weight = [], []
+    for grid, start in zip(grids, starts, strict=False):
+        time, place = np.divmod(grid.projection.index, grid.section)
+        index.append(time * starts[-1] + start + place)
+        own = grid.projection.weight
+        weight.append(np.ones(time.shape) if own is None else own)
+    size = grids[0].times * int(starts[-1])
+    return Projection(np.concatenate(index), np.concatenate(weight), size)
+
+
+class Observations(ABC):
+    """Square matrices are symmetric and in Fortran order unless said otherwise."""
+
+    #: After all the updates: log det(I + K W), and the negative eigenvalues of K^-1 + W.
+    logdet = 0.0
+    negative = 0
+
+    @abstractmethod
+    def update(self, t: int, predicted: Array, out: Array) -> None:
+        """Write (predicted^-1 + Omega)^-1 to `out`."""
+
+    @abstractmethod
+    def weigh(self, t: int, block: Array) -> Array:
+        """block Omega."""
+
+    @abstractmethod
+    def smooth(self, t: int, filtered: Array, later: Array) -> Array:
+        """This time's block of G, from what later times pass back, which may be overwritten."""
+
+    @abstractmethod
+    def variances(self) -> Array:
+        """diag(V) by row, once every time has been smoothed."""
+
+
+class Diagonal(Observations):
+    """Each row sees one state, so an update is one inverse: F = N - N (P + N)^-1 N."""
+
+    def __init__(self, projection: Projection, weights: Array, times: int, prior: Array) -> None:
+        self._squared, self._gemm = projection.squared, routine("gemm", prior.dtype)
+        self._weights = self._squared.scatter(weights[None]).reshape(times, -1).astype(prior.dtype)
+        self._noise = noise_of(self._weights, float(prior.diagonal().max()))
+        self._signed = list(self._noise.min(axis=1) < 0)
+        self._positive = noise_of(np.maximum(self._weights, 0), float(prior.diagonal().max()))
+        self._variances = np.empty(self._noise.shape)
+        self._pivots = np.ones(self._noise.shape)
+        self._signed_logdet = 0.0
+        self._stride = self._noise.shape[1] + 1
+
+    @property
+    def logdet(self) -> float:  # type: ignore[override]
+        return self._signed_logdet + float(np.log(self._pivots**2 / self._positive).sum())
+
+    def update(self, t: int, predicted: Array, out: Array) -> None:
+        noise, diagonal = self._positive[t], out.T.reshape(-1)[:: self._stride]
+        out[...] = predicted
+        diagonal += noise
+        if self.negative:  # an earlier time left the state's covariance indefinite
+            inverse = self._invert_signed(out, -1)
+        else:
+            lower = cholesky(out)
+            self._pivots[t] = diagonal
+            inverse = invert_factored(lower)
+        # Off the diagonal the product keeps its relative accuracy however large the noise is.
+        variances = filtered_diagonal(noise, inverse, predicted)
+        inverse *= noise
+        np.multiply(inverse, -noise[:, None], out=out)
+        diagonal[:] = variances
+        if self._signed[t]:
+            self._take_back(np.flatnonzero(self._noise[t] < 0), self._noise[t], out)
+
+    def _take_back(self, cells: Array, noise: Array, out: Array) -> None:
+        """Cells of negative weight, which counted as missing so far, raise the covariance."""
+        scaled = out.T[cells] / np.sqrt(-noise[cells, None])
+        system = scaled.take(cells, axis=1) / -np.sqrt(-noise[cells])
+        system.reshape(-1)[:: len(cells) + 1] += 1
+        try:
+            inverse, logdet = invert(system.copy("F"))
+            self._signed_logdet += logdet
+        except np.linalg.LinAlgError:  # later times may yet make up for it
+            inverse = self._invert_signed(system, 1)
+        self._gemm(1.0, scaled.T, matmul(inverse, scaled).T, 1.0, out, 0, 1, 1)
+
+    def _invert_signed(self, matrix: Array, sign: int) -> Array:
+        inverse, logdet, found = invert_indefinite(matrix)
+        self._signed_logdet += logdet
+        self.negative += sign * found
+        return inverse.astype(matrix.dtype, copy=False)
+
+    def weigh(self, t: int, block: Array) -> Array:
+        return block * self._weights[t]
+
+    def smooth(self, t: int, filtered: Array, later: Array) -> Array:
+        weights = self._weights[t]
+        product = self._gemm(1.0, later, filtered)
+        self._variances[t] = filtered.diagonal() - np.einsum("ij,ij->j", product, filtered)
+        product *= weights
+        later -= product
+        later.T.reshape(-1)[:: self._stride] += weights  # U = M (I - F W) + W
+        product = self._gemm(-1.0, filtered, later, 0.0, product, 0, 0, 1)
+        product *= weights[:, None]
+        later += product  # (I - W F) U
+        return later
+
+    def variances(self) -> Array:
+        return self._squared.gather(self._variances[None])[0]
+
+
+class Coupled(Observations):
+    """A row sees several states: those of stacked terms, or the knots around it."""
+
+    def __init__(self, projection: Projection, weights: Array, times: int) -> None:
+        self._states = n = projection.size // times
+        self._projection, self._signed = projection, bool((weights < 0).any())
+        omega = sparse.csr_array(projection.matrix.T @ (projection.matrix * weights[:, None]))
+        parts = [omega[t * n : (t + 1) * n, t * n : (t + 1) * n] for t in range(times)]
+        self._omega = [part.toarray() for part in parts] if n <= 150 else parts
+        self._rows = grouped(projection.index[0] // n, times)
+        self._variances = np.empty(len(weights))
+
+    def update(self, t: int, predicted: Array, out: Array) -> None:
+        system = self._omega[t] @ predicted.T
+        system.reshape(-1)[:: self._states + 1] += 1
+        lu, _, solved, info = routine("gesv")(system.T, predicted, overwrite_a=1)
+        if info:
+            raise np.linalg.LinAlgError("the posterior precision is singular")
+        self.logdet += float(np.log(np.abs(lu.diagonal())).sum())
+        np.add(solved, solved.T, out=out)
+        out *= 0.5
+        if self._signed:
+            self.negative += _negatives(out) - _negatives(predicted)
+
+    def weigh(self, t: int, block: Array) -> Array:
+        return (self._omega[t] @ block.T).T
+
+    def smooth(self, t: int, filtered: Array, later: Array) -> Array:
+        omega, rows = self._omega[t], self._rows[t]
+        gain = matmul(filtered, later)
+        smoothed = filtered.T - matmul(gain, filtered)
+        assert self._projection.weight is not None
+        state, weight = self._projection.index[:, rows] % self._states, self._projection.weight
+        pairs = smoothed[state[:, None], state]
+        self._variances[rows] = np.einsum("ain,an,in->n", pairs, weight[:, rows], weight[:, rows])
+        half = omega @ (gain + 0.5 * self.weigh(t, smoothed) - 0.5 * np.eye(self._states))
+        later -= half.T
+        later -= half
+        return later
+
+    def variances(self) -> Array:
+        return self._variances
+
+
+def _negatives(matrix: Array) -> int:
+    values = eigh(matrix)[0]
+    return int((values < -1e-11 * np.abs(values).max()).sum())

@@ -1,0 +1,94 @@
+"""The variance that knots lose, given back to each row as independent noise d.
+
+The solver beneath sees the weights W / (1 + d W), and G is the same for both.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from kronfit.arrays import Array
+from kronfit.kernels.base import Stationary
+from kronfit.spacetime.fields.grid import Field
+from kronfit.spacetime.fields.targets import Target
+from kronfit.spacetime.solvers.base import PLAIN, Need, Posterior, Solver, Sweep
+
+
+def lost_variance(field: Field) -> dict[int, Array]:
+    """The derivatives of d by slot. The one in the variance, times the variance, is d."""
+    grid = field.grid
+    total = np.ones(grid.rows) if grid.multiplier is None else grid.multiplier**2
+    slopes: dict[int, Array] = {}
+    for factor, d in zip(field.factors, grid.dimensions, strict=True):
+        if d.shares is not None:
+            pairs, products = (d.index[:, None], d.index), d.shares[:, None] * d.shares
+            part = np.maximum(1 - (factor.matrix[pairs] * products).sum(axis=(0, 1)), 0.0)
+            own = {
+                slot: -(factor.derivative(name)[pairs] * products).sum(axis=(0, 1)) * (part > 0)
+                for name, slot in d.slots.items()
+            }
+        elif isinstance(factor.kernel, Stationary):
+            continue
+        else:
+            part = factor.variance(factor.points)[d.index]
+            own = {
+                slot: factor.derivative(name).diagonal()[d.index] for name, slot in d.slots.items()
+            }
+        slopes = {k: v * part for k, v in slopes.items()} | {k: v * total for k, v in own.items()}
+        total = total * part
+    return {slot: field.variance * slope for slot, slope in slopes.items()} | {grid.slot: total}
+
+
+class Unresolved(Solver):
+    def __init__(self, main: Solver) -> None:
+        self.main, self.grids = main, main.grids
+        self.name, self.exact, self.order = main.name, main.exact, main.order
+
+    def hurry(self, rough: bool) -> bool:
+        return self.main.hurry(rough)
+
+    def condition(self, theta: Array, weights: Array) -> Posterior:
+        knotted = [grid for grid in self.grids if grid.interpolated]
+        slopes = {k: v for grid in knotted for k, v in lost_variance(grid.at(theta)).items()}
+        noise = np.sum([theta[grid.slot] * slopes[grid.slot] for grid in knotted], axis=0)
+        if (noise * weights <= -1).any():
+            raise np.linalg.LinAlgError("the posterior precision is not positive definite")
+        base = self.main.condition(theta, weights / (1 + noise * weights))
+        return UnresolvedPosterior(base, weights, noise, slopes)
+
+
+class UnresolvedPosterior(Posterior):
+    def __init__(
+        self, base: Posterior, weights: Array, noise: Array, slopes: dict[int, Array]
+    ) -> None:
+        self._base, self.fields, self.weights = base, base.fields, weights
+        self._noise, self._slopes, self._kept = noise, slopes, 1 / (1 + noise * weights)
+
+    def logdet(self) -> float:
+        return self._base.logdet() - float(np.log(self._kept).sum())
+
+    def logdet_error(self) -> float:
+        return self._base.logdet_error()
+
+    def solve(self, block: Array, need: Need = PLAIN) -> Array:
+        return self._kept * (self._noise * block + self._base.solve(self._kept * block, need))
+
+    def sweep(self, parameters: int) -> Sweep:
+        variances, gradient = self._base.sweep(parameters)
+        diagonal = self._base.weights * (1 - self._base.weights * variances)
+        for slot, slope in self._slopes.items():
+            gradient[slot] += (diagonal * slope).sum()
+        return Sweep(self._kept * (self._noise + self._kept * variances), gradient)
+
+    def derivatives(self, vector: Array) -> dict[int, Array]:
+        slopes = self._base.derivatives(vector)
+        return {k: slope + self._slopes.get(k, 0.0) * vector for k, slope in slopes.items()}
+
+    def quadratics(self, block: Array, parameters: int) -> Array:
+        sums, squares = self._base.quadratics(block, parameters), (block**2).sum(axis=0)
+        for slot, slope in self._slopes.items():
+            sums[slot] += (squares * slope).sum()
+        return sums
+
+    def variance_at(self, targets: Sequence[Target]) -> Array:
+        return self._base.variance_at(targets)
