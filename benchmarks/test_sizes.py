@@ -24,7 +24,6 @@ from kronfit.matrix.hypothesis.factor import Ratio
 from kronfit.matrix.hypothesis.montecarlo import compress
 from kronfit.matrix.hypothesis.separability import exact_test
 from kronfit.matrix.hypothesis.square import square_test
-from kronfit.matrix.samples.residuals import contrasts
 from kronfit.parallel import seeded_map
 from kronfit.results import monte_carlo_pvalue
 
@@ -70,7 +69,7 @@ class Exact:
 
     def __call__(self, batch, seed, workers):
         if batch.shape[1] > 1:
-            batch = contrasts(batch.swapaxes(0, 1)).swapaxes(0, 1)
+            batch = read_data(batch.swapaxes(0, 1), "free").contrasts().swapaxes(0, 1)
         if self.test.dof > batch[0, 0].size:
             batch = np.stack([compress(samples) for samples in batch])
         values = self.test.of_groups(batch, 1e-4).max(axis=1)

@@ -4,6 +4,7 @@ X is an array of shape (n, m1, m2, ...), or has one flat sample a row and `shape
 fold it, which lets transformers come earlier in a pipeline. NaN marks a missing entry.
 """
 
+from dataclasses import KW_ONLY, dataclass
 from math import prod
 from typing import Any, Self
 
@@ -28,11 +29,14 @@ except ImportError as error:
 _CHECKS = {"allow_nd": True, "ensure_all_finite": "allow-nan", "dtype": [np.float64, np.float32]}
 
 
+# Scikit-learn reads the parameters from the signature of __init__, and brings its own repr.
+@dataclass(eq=False, repr=False)
 class _Base(BaseEstimator):
-    shape: tuple[int, ...] | None
-    structure: Any
-    shrinkage: float | str | None
-    df: float | str | None
+    shape: tuple[int, ...] | None = None
+    _: KW_ONLY
+    structure: Any = None
+    shrinkage: float | str | None = None
+    df: float | str | None = None
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -56,20 +60,11 @@ class _Base(BaseEstimator):
         return mle(Y, mean=mean, structure=self.structure, shrinkage=self.shrinkage, df=self.df)
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class KroneckerCovariance(TransformerMixin, _Base):
     """`kf.mle` as an estimator. `score` is the mean log density, and `transform` whitens."""
 
-    def __init__(
-        self,
-        shape: tuple[int, ...] | None = None,
-        *,
-        structure: Any = None,
-        shrinkage: float | str | None = None,
-        df: float | str | None = None,
-        assume_centered: bool = False,
-    ) -> None:
-        self.shape, self.structure, self.shrinkage, self.df = shape, structure, shrinkage, df
-        self.assume_centered = assume_centered
+    assume_centered: bool = False
 
     def fit(self, X: Any, y: Any = None) -> Self:
         X = validate_data(self, X, ensure_min_samples=2 - bool(self.assume_centered), **_CHECKS)
@@ -106,18 +101,9 @@ class KroneckerCovariance(TransformerMixin, _Base):
         return self.estimate_.whiten(Y).reshape(len(Y), -1)
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class _Discriminant(ClassifierMixin, _Base):
-    def __init__(
-        self,
-        shape: tuple[int, ...] | None = None,
-        *,
-        structure: Any = None,
-        shrinkage: float | str | None = None,
-        df: float | str | None = None,
-        priors: Any = None,
-    ) -> None:
-        self.shape, self.structure, self.shrinkage, self.df = shape, structure, shrinkage, df
-        self.priors = priors
+    priors: Any = None
 
     def fit(self, X: Any, y: Any) -> Self:
         X, y = validate_data(self, X, y, ensure_min_samples=2, **_CHECKS)

@@ -13,7 +13,7 @@ from matrix.planted import correlated, dense, disguised, with_verdict
 from numpy.testing import assert_allclose
 
 import kronfit as kf
-from kronfit.matrix.samples import source as samples
+from kronfit.matrix.samples import chunked as samples
 from kronfit.matrix.samples import whitened as frame
 
 Y = correlated(0, 24, 6, 5) + 10

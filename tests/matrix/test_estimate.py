@@ -9,6 +9,7 @@ from matrix.planted import correlated, dense
 from numpy.testing import assert_allclose
 
 import kronfit as kf
+from kronfit.matrix.results.state import from_state, to_state
 
 Y = correlated(0, 20, 3, 4)
 COLUMNS = {"sample": "id", "axes": ["organ", "day"], "value": "y"}
@@ -147,22 +148,22 @@ FITS = [
 @pytest.mark.parametrize("make", FITS)
 def test_state_round_trip_and_json(make):
     fit = make()
-    state, arrays = fit.to_state()
-    again = kf.Estimate.from_state(json.loads(json.dumps(state, allow_nan=False)), arrays)
+    state, arrays = to_state(fit)
+    again = from_state(json.loads(json.dumps(state, allow_nan=False)), arrays)
     assert not any(array.dtype.hasobject for array in arrays.values())
     assert again.summary() == fit.summary() and str(fit.verdict) in fit.summary()
     assert json.dumps(again.to_dict(), allow_nan=False) == json.dumps(fit.to_dict())
 
 
 def test_a_damaged_state_is_refused_or_usable():
-    state, arrays = FITS[1]().to_state()
+    state, arrays = to_state(FITS[1]())
     damaged = [({**state, key: bad}, arrays) for key in state for bad in (None, "x", -1, [1], {})]
     for key, array in arrays.items():
         damaged += [(state, {**arrays, key: bad}) for bad in (array[:-1], array[None], np.ones(()))]
     refused = 0
     for pair in damaged:
         try:
-            fit = kf.Estimate.from_state(*pair)
+            fit = from_state(*pair)
         except kf.InputError:
             refused += 1
         else:

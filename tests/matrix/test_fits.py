@@ -13,8 +13,8 @@ from scipy.optimize import minimize
 import kronfit as kf
 from kronfit.matrix.general import fitting as general
 from kronfit.matrix.general.factors import STRUCTURES
+from kronfit.matrix.hypothesis.data import read_data
 from kronfit.matrix.samples.means import design_for
-from kronfit.matrix.samples.residuals import contrasts
 from kronfit.matrix.samples.source import read_samples
 
 
@@ -103,7 +103,7 @@ def test_regression_and_group_means():
         assert_allclose(fit.mean, coefficients, rtol=1e-5)
         assert_allclose(dense(fit), sweeps(R, 50), rtol=1e-5, atol=1e-6)
         assert fit.logpdf(Y, at=at).sum() == pytest.approx(fit.loglik)
-        Z, R = contrasts(Y, mean).reshape(-1, 12), R.reshape(14, 12)
+        Z, R = read_data(Y, mean).contrasts().reshape(-1, 12), R.reshape(14, 12)
         assert len(Z) == 14 - design.shape[1]
         assert_allclose(Z.T @ Z, R.T @ R, atol=1e-5)
 
@@ -164,7 +164,7 @@ def test_score_is_the_gradient(structure, gaps, df, weight, mean):
     Y = correlated(3, 16, *(3, 4, 2)[: len(structure)])
     samples = read_samples(with_gaps(Y) if gaps else Y)
     model, point = general.start(
-        general.Data.of(samples, design_for(mean, samples)), structure, df, weight
+        general.Data(samples, design_for(mean, samples), structure), df, weight
     )
     rng = np.random.default_rng(0)
     point = model.moved(point, 0.05 * model.random_tangent(point, rng))

@@ -158,7 +158,7 @@ def test_no_certificate_passes_at_any_iterate_when_a_subspace_is_tight(rng, verd
     descent.evaluate()
     for _ in range(12):
         descent.newton_step(1e-12)
-        hidden = certificates.slack(descent, descent.frame.noise())
+        hidden = certificates.slack(descent)
         assert not certificates.spreads_everywhere(descent, hidden)
         assert not certificates.curves_everywhere(descent, hidden, rng)
 

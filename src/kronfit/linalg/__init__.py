@@ -1,1 +1,1 @@
-"""The Kronecker operator, the gateway to BLAS and LAPACK, and Krylov methods."""
+"""The Kronecker operator, the gateway to BLAS and LAPACK, unfoldings, and Krylov methods."""

@@ -11,6 +11,7 @@ from scipy import linalg
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.linalg.blas import eigh, routine
+from kronfit.linalg.symmetric import cholesky_or_none
 from kronfit.text import listed
 
 EPS = float(np.finfo(float).eps)
@@ -141,38 +142,32 @@ class Factor:
                 "Was only one triangle filled in? See check()."
             )
 
-    def _require_semidefinite(self) -> None:
+    @cached_property
+    def _cholesky(self) -> Array | None:
+        self._require_symmetric()
+        scaled = self._correlation()
+        if (lower := cholesky_or_none(scaled)) is not None:
+            # The estimate of the condition number is cheap; only a doubtful one needs eigenvalues.
+            rcond, _ = routine("pocon")(lower, np.abs(scaled).sum(axis=0).max(), uplo="L")
+            if rcond > 100 * self._rounding or self._spectrum[0][0] > 0:
+                return self._scale[:, None] * lower
         if (lowest := self._spectrum[0][0]) < 0:
             raise InputError(
                 f"The factor {self.name!r} is not positive semidefinite (its correlations have "
                 f"the eigenvalue {lowest:.3g}), so it is not a covariance. Correlations that were "
                 "rounded, or estimated pair by pair, often do this."
             )
-
-    @cached_property
-    def _cholesky(self) -> Array | None:
-        self._require_symmetric()
-        scaled = self._correlation()
-        lower, failed = routine("potrf")(scaled, lower=1, clean=1)
-        if not failed:
-            # The estimate of the condition number is cheap; only a doubtful one needs eigenvalues.
-            rcond, _ = routine("pocon")(lower, np.abs(scaled).sum(axis=0).max(), uplo="L")
-            if rcond > 100 * self._rounding or self._spectrum[0][0] > 0:
-                return self._scale[:, None] * lower
-        self._require_semidefinite()
         return None
 
     def cholesky(self) -> Array:
         if self._cholesky is None:
-            raise self._singular()
+            raise SingularError(
+                f"The factor {self.name!r} is singular, so the covariance has no inverse, Cholesky "
+                "factor or density. Two of its levels may coincide, or be perfectly correlated. "
+                "Drop one with select(), or add a nugget to the diagonal. Products and samples "
+                "still work."
+            )
         return self._cholesky
-
-    def _singular(self) -> SingularError:
-        return SingularError(
-            f"The factor {self.name!r} is singular, so the covariance has no inverse, Cholesky "
-            "factor or density. Two of its levels may coincide, or be perfectly correlated. Drop "
-            "one with select(), or add a nugget to the diagonal. Products and samples still work."
-        )
 
     @cached_property
     def root(self) -> Array:

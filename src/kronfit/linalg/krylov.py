@@ -1,7 +1,12 @@
-"""Conjugate gradients on a block of vectors, and the Lanczos matrices that come with it."""
+"""Conjugate gradients (Hestenes and Stiefel 1952), and the Lanczos matrices that come with it.
+
+One recurrence serves a single vector and a block of them, one a row. The rows share products with
+the matrix but not their search directions, so this is not the block method of that name.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.linalg import eigh_tridiagonal
@@ -11,6 +16,7 @@ from kronfit.errors import ConvergenceError
 from kronfit.linalg.blas import inner, routine
 
 Operator = Callable[[Array], Array]
+Visit = Callable[[int, Array], None] | None  # sees each step's number and residual
 MAX_STEPS = 3000
 LONG = 5000  # from this length, one BLAS call a vector beats one NumPy call for the block
 
@@ -37,7 +43,9 @@ class Run:
         return self.residuals[0] * sums
 
 
-def _dots(a: Array, b: Array) -> Array:
+def _dots(a: Array, b: Array) -> Any:
+    if a.ndim == 1:
+        return np.float64(inner(a, b))
     if a.shape[1] < LONG:
         return np.einsum("ij,ij->i", a, b).astype(float)
     return np.array([inner(*rows) for rows in zip(a, b, strict=True)])
@@ -45,40 +53,66 @@ def _dots(a: Array, b: Array) -> Array:
 
 def _add(total: Array, scales: Array, x: Array) -> None:
     """total += scales x, row by row."""
-    if x.shape[1] < LONG:
+    if x.ndim == 1:
+        routine("axpy", x.dtype)(x, total, a=scales)
+    elif x.shape[1] < LONG:
         total += scales.astype(x.dtype)[:, None] * x
     else:
         for row, scale, own in zip(total, scales, x, strict=True):
             routine("axpy", x.dtype)(own, row, a=scale)
 
 
-def conjugate_gradients(
-    apply: Operator,
-    rhs: Array,
-    tolerance: float | Array,
-    visit: Callable[[int, Array], None] | None = None,
+def iterate(
+    apply: Operator, rhs: Array, goal: Any, limit: int, floor: float = 0.0, visit: Visit = None
 ) -> Run:
-    """Solve A x = b for each row b, until its residual has fallen by the factor `tolerance`."""
+    """At most `limit` steps towards A x = b, until each squared residual norm is down to `goal`.
+
+    It stops early, and without an error, at a direction whose curvature is `floor` or less.
+    """
     x, residual, direction = np.zeros_like(rhs, order="C"), rhs.copy(), rhs.copy()
     norms = [_dots(rhs, rhs)]
-    goal = tolerance**2 * norms[0]
     lengths: list[Array] = []
-    while (active := norms[-1] > goal).any():
-        if len(lengths) == MAX_STEPS:
-            raise ConvergenceError(f"Conjugate gradients did not converge in {MAX_STEPS} steps.")
+    while len(lengths) < limit and (active := norms[-1] > goal).any():
         if visit:
             visit(len(lengths), residual)
         image = apply(direction)
-        curvature = np.where(active, _dots(direction, image), 1.0)
-        if not (curvature > 0).all():
-            raise np.linalg.LinAlgError("the matrix is not positive definite")
-        lengths.append(active * norms[-1] / curvature)
+        curvature = np.where(active, _dots(direction, image), np.inf)  # a solved row stays put
+        if not (curvature > (floor and floor * _dots(direction, direction))).all():
+            break
+        lengths.append(norms[-1] / curvature)
         _add(residual, -lengths[-1], image)
         _add(x, lengths[-1], direction)
         norms.append(_dots(residual, residual))
-        direction *= (active * norms[-1] / np.where(active, norms[-2], 1)).astype(x.dtype)[:, None]
+        direction *= (norms[-1] / np.where(active, norms[-2], np.inf)).astype(x.dtype)[..., None]
         direction += residual
-    return Run(x, np.reshape(lengths, (-1, len(rhs))), np.array(norms))
+    return Run(x, np.reshape(lengths, (-1, *rhs.shape[:-1])), np.array(norms))
+
+
+def conjugate_gradients(
+    apply: Operator, rhs: Array, tolerance: float | Array, visit: Visit = None
+) -> Run:
+    """Solve A x = b for each row b, until its residual has fallen by the factor `tolerance`."""
+    goal = tolerance**2 * _dots(rhs, rhs)
+    run = iterate(apply, rhs, goal, MAX_STEPS, visit=visit)
+    if not (run.residuals[-1] > goal).any():
+        return run
+    if len(run.lengths) == MAX_STEPS:
+        raise ConvergenceError(f"Conjugate gradients did not converge in {MAX_STEPS} steps.")
+    raise np.linalg.LinAlgError("the matrix is not positive definite")
+
+
+def eigenvalues_exceed(apply: Operator, floor: float, b: Array, risk: float, limit: int) -> bool:
+    """Whether all eigenvalues exceed `floor`; wrongly true with a chance below `risk`.
+
+    `b` is standard normal. The residual is p(A) b for a polynomial p that is at least p(floor)
+    below the floor, so a residual under risk p(floor) leaves b almost no part down there.
+    """
+    run = iterate(apply, b, (risk / 10) ** 2, limit, floor)
+    p = direction = 1.0
+    for alpha, beta in zip(run.lengths, run.residuals[1:] / run.residuals[:-1], strict=True):
+        p = max(p - alpha * floor * direction, 0.0)
+        direction = p + beta * direction
+    return bool(run.residuals[-1] ** 0.5 < risk * p)
 
 
 def inverse_root(apply: Operator, rhs: Array, tolerance: float) -> Array:

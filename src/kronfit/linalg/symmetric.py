@@ -22,10 +22,15 @@ def invert_triangle(lower: Array) -> Array:
     return lower
 
 
+def cholesky_or_none(matrix: Array, overwrite: bool = False) -> Array | None:
+    """The lower Cholesky factor, from the lower triangle, if the matrix is positive definite."""
+    lower, info = routine("potrf", matrix.dtype)(matrix, 1, 1, overwrite)
+    return None if info else lower
+
+
 def cholesky(matrix: Array) -> Array:
     """The lower Cholesky factor. A matrix in Fortran order is overwritten."""
-    lower, info = routine("potrf", matrix.dtype)(matrix, 1, 1, 1)
-    if info:
+    if (lower := cholesky_or_none(matrix, overwrite=True)) is None:
         raise np.linalg.LinAlgError("the matrix is not positive definite")
     return lower
 

@@ -1,7 +1,7 @@
 """`mle` and `diagnose`: check the request, choose the path, and assemble the result."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from dataclasses import replace
 from math import exp, inf, nan, prod
 from typing import Any
 
@@ -10,19 +10,20 @@ import numpy as np
 from kronfit.arguments import number, one_of, whole_number
 from kronfit.arrays import Array, Seed, generator_from
 from kronfit.errors import ConvergenceError, InputError
+from kronfit.linalg import unfold
 from kronfit.linalg.blas import matmul, threads_for
 from kronfit.matrix.existence.descent import Descent
-from kronfit.matrix.existence.judge import judge, loglik_of
+from kronfit.matrix.existence.judge import judge
 from kronfit.matrix.general import fitting as general
 from kronfit.matrix.general.factors import structure_for
-from kronfit.matrix.general.fitting import Data
+from kronfit.matrix.general.fitting import Control, Data
 from kronfit.matrix.general.likelihood import check_matrix_t
+from kronfit.matrix.general.validation import choose_weight
 from kronfit.matrix.results.diagnosis import Diagnosis, explain
 from kronfit.matrix.results.estimate import Estimate
-from kronfit.matrix.samples import unfold
 from kronfit.matrix.samples.means import design_for
 from kronfit.matrix.samples.residuals import Residuals
-from kronfit.matrix.samples.source import Samples, read_samples
+from kronfit.matrix.samples.source import read_samples
 from kronfit.matrix.samples.whitened import Frame
 from kronfit.matrix.theory.verdict import MLEError, Verdict
 from kronfit.text import option
@@ -67,34 +68,31 @@ def mle(
     one_of("method", method, ("auto", "flipflop"))
     tol = number("tol", tol, 0, 1)
     limit = None if max_iter is None else whole_number("max_iter", max_iter)
-    weight = None if _is(shrinkage, "cv") else _weight(shrinkage)
-    freedom = None if _is(df, "estimate") else _freedom(df)
+    weight, freedom = _weight(shrinkage), _freedom(df)
     samples, generator = read_samples(Y, sample, axes, value), generator_from(rng)
     names = structure_for(structure, samples.axes)
     if freedom != inf:
         check_matrix_t(samples.axes.shape)
-    with _threads(samples):
-        data = Data.of(samples, design_for(mean, samples))
-        residuals = _plain(data, names) if weight == 0 and freedom == inf else None
+    with threads_for(max(samples.axes.shape)):
+        data = Data(samples, design_for(mean, samples), names)
+        residuals = _plain(data) if weight == 0 and freedom == inf else None
         if residuals is None:
             if method != "auto":
                 raise InputError(
                     "Plain flip-flop is for complete normal samples, unstructured factors, no "
                     "shrinkage, and a mean that is free in each cell. Leave out `method`."
                 )
-            return _fit_general(data, names, freedom, weight, tol, limit, generator)
+            return _fit_general(data, freedom, weight, Control(tol, limit, generator))
         found = judge(residuals, tol, limit if method == "auto" else None, generator)
         accepted = [Verdict.UNIQUE] + [Verdict.NONUNIQUE] * (nonunique == "any")
         if found.verdict not in accepted or found.descent is None:
-            raise MLEError(explain(found, data, names))
+            raise MLEError(explain(found, data))
         descent = found.descent if method == "auto" else _flip_flop(residuals, tol, limit)
         roots = [np.ones((1, 1))] * len(names)
-        for k, root, scale in zip(
-            residuals.kept, descent.frame.roots, residuals.scales, strict=True
-        ):
-            roots[k] = root / scale[:, None]
-        trace = _trace(residuals, descent)
-        return _assemble(data, names, found.verdict, roots, 1.0, trace, dimension=found.dimension)
+        for j, k in enumerate(residuals.kept):
+            roots[k] = descent.frame.roots[j] / residuals.scales[j][:, None]
+        fit = _assemble(data, found.verdict, roots, _trace(residuals, descent), data.coefficients)
+        return replace(fit, dimension=found.dimension)
 
 
 def diagnose(
@@ -110,45 +108,42 @@ def diagnose(
     """Whether the MLE for these samples exists and is unique, with the evidence. See `mle`."""
     samples, generator = read_samples(Y, sample, axes, value), generator_from(rng)
     names = structure_for(structure, samples.axes)
-    with _threads(samples):
-        data = Data.of(samples, design_for(mean, samples))
-        if (residuals := _plain(data, names)) is not None:
-            return explain(judge(residuals, TOLERANCE, None, generator), data, names)
+    with threads_for(max(samples.axes.shape)):
+        data = Data(samples, design_for(mean, samples), names)
+        if (residuals := _plain(data)) is not None:
+            return explain(judge(residuals, TOLERANCE, None, generator), data)
         try:
-            fit = _fit_general(data, names, inf, 0.0, TOLERANCE, None, generator)
+            fit = _fit_general(data, inf, 0.0, Control(TOLERANCE, None, generator))
         except MLEError as error:
             return error.diagnosis
     return Diagnosis(fit.verdict, None, None, fit.loglik, (), ())
 
 
-def _is(value: Any, word: str) -> bool:
-    return isinstance(value, str) and value == word
-
-
-def _weight(shrinkage: Any) -> float:
+def _weight(shrinkage: Any) -> float | None:
+    if isinstance(shrinkage, str) and shrinkage == "cv":
+        return None
     if shrinkage is None or (isinstance(shrinkage, int | float) and shrinkage in (0, 1)):
         return float(shrinkage or 0)
     return number('shrinkage, unless it is "cv",', shrinkage, 0, 1)
 
 
-def _freedom(df: Any) -> float:
+def _freedom(df: Any) -> float | None:
+    if isinstance(df, str) and df == "estimate":
+        return None
     if df is None or (isinstance(df, float) and df == inf):
         return inf
     return number('df, unless it is "estimate",', df, 0, 1e7)
 
 
-def _threads(samples: Samples) -> AbstractContextManager[None]:
-    return threads_for(max(samples.axes.shape))
-
-
-def _plain(data: Data, structure: tuple[str, ...]) -> Residuals | None:
+def _plain(data: Data) -> Residuals | None:
     """The residuals, if the theory of existence and uniqueness applies."""
-    return data.residuals if {*structure} == {"unstructured"} and not data.design.tied else None
+    unstructured = {*data.structure} == {"unstructured"}
+    return data.residuals if unstructured and not data.design.tied else None
 
 
 def _trace(residuals: Residuals, descent: Descent) -> Array:
     trace = np.array(descent.trace)
-    trace[:, 0] = loglik_of(residuals, trace[:, 0])
+    trace[:, 0] = residuals.loglik(trace[:, 0])
     return trace
 
 
@@ -167,77 +162,57 @@ def _flip_flop(residuals: Residuals, tolerance: float, limit: int | None) -> Des
     )
 
 
-def _fit_general(
-    data: Data,
-    structure: tuple[str, ...],
-    df: float | None,
-    weight: float | None,
-    tolerance: float,
-    limit: int | None,
-    rng: np.random.Generator,
-) -> Estimate:
+def _fit_general(data: Data, df: float | None, weight: float | None, control: Control) -> Estimate:
     if data.survey is not None and df != inf:
         raise InputError(
             "The matrix t needs complete samples. Drop those with NaN, or leave out df."
         )
-    if (found := general.proved_unbounded(data, structure, weight != 0, rng)) is not None:
-        raise MLEError(explain(found, data, structure))
-    extra: dict[str, Any] = {}
-    if weight is None:
-        from kronfit.matrix.general.validation import choose_weight
-
-        weight, extra["cv"] = choose_weight(data, structure, df or 10.0, rng)
-    outcome = general.fit(data, structure, df, weight, tolerance, limit, rng)
-    state, point = outcome.ascent, outcome.ascent.point
+    if (found := general.proved_unbounded(data, weight != 0, control.rng)) is not None:
+        raise MLEError(explain(found, data))
+    weight, cv = choose_weight(data, df or 10.0, control.rng) if weight is None else (weight, None)
+    state = general.fit(data, df, weight, control)
     if state.failure:
-        raise MLEError(explain(outcome.finding, data, structure))
-    if state.model.df < inf and not weight:
-        extra["inflation"] = tuple(state.inflation(rng))
-    if df is None and state.model.df == inf:
-        extra["notes"] = ("The tails are no heavier than normal, so df is infinite.",)
+        raise MLEError(explain(general.evidence_of_failure(data, state), data))
+    model, point = state.model, state.point
+    verdict = Verdict.PENALISED if weight else Verdict.LOCAL
+    roots = [factor.root for factor in point.factors]
+    coefficients = model.coefficients + (0.0 if point.shift is None else point.shift)
+    fit = _assemble(data, verdict, roots, np.array(state.trace), coefficients)
+    if model.df < inf and not weight:
+        fit = replace(fit, inflation=tuple(state.inflation(control.rng)))
+    if df is None and model.df == inf:
+        note = "The tails are no heavier than normal, so df is infinite."
+        fit = replace(fit, notes=(note, *fit.notes))
     if data.survey is not None:
-        extra["observed"] = tuple(data.survey.shares)
-        extra["n_missing"] = int(data.samples.values.size - data.survey.counts.sum())
-    return _assemble(
-        data,
-        structure,
-        outcome.finding.verdict,
-        [factor.root for factor in point.factors],
-        exp(point.log_scale),
-        np.array(state.trace),
-        coefficients=state.model.coefficients + (0.0 if point.shift is None else point.shift),
-        rho=tuple(getattr(factor, "rho", nan) for factor in point.factors),
-        df=state.model.df,
+        n_missing = int(data.samples.values.size - data.survey.counts.sum())
+        fit = replace(fit, observed=tuple(data.survey.shares), n_missing=n_missing)
+    return replace(
+        fit,
+        scale=exp(point.log_scale) * fit.scale,
+        rho=tuple(factor.rho for factor in point.factors),
+        df=model.df,
         df_estimated=df is None,
-        df_variance=outcome.df_variance,
-        scale_slope=outcome.scale_slope,
+        df_variance=state.df_variance,
+        scale_slope=state.scale_slope,
         shrinkage=weight,
-        **extra,
+        cv=cv,
     )
 
 
 def _assemble(
-    data: Data,
-    structure: tuple[str, ...],
-    verdict: Verdict,
-    roots: Sequence[Array],
-    scale: float,
-    trace: Array,
-    coefficients: Array | None = None,
-    notes: tuple[str, ...] = (),
-    **extra: Any,
+    data: Data, verdict: Verdict, roots: Sequence[Array], trace: Array, coefficients: Array
 ) -> Estimate:
-    design, axes = data.design, data.samples.axes
+    """The normal estimate with these Cholesky factors, each rescaled to a mean variance of 1."""
+    design, axes, notes = data.design, data.samples.axes, []
     sizes = [unfold.norm(root) / len(root) ** 0.5 for root in roots]
     roots = tuple(root / size for root, size in zip(roots, sizes, strict=True))
-    coefficients = data.coefficients if coefficients is None else coefficients
     if design.expand is not None:
         coefficients = matmul(design.expand, coefficients)
     elif not design.rank:
         coefficients = np.zeros((1, prod(axes.shape)))
     for k, root in enumerate(roots):
         if root.diagonal().min() < 1e-4 and len(levels := general.nearly_dependent(root, 1e11)):
-            notes += (f"There is very nearly a linear dependence among {axes.spell(k, levels)}.",)
+            notes.append(f"There is very nearly a linear dependence among {axes.spell(k, levels)}.")
     cells = prod(m for k, m in enumerate(axes.shape) if k not in design.tied)
     return Estimate(
         axes=axes,
@@ -245,13 +220,14 @@ def _assemble(
         verdict=verdict,
         loglik=float(trace[-1, 0]),
         roots=roots,
-        scale=scale * prod(sizes) ** 2,
-        structure=structure,
+        scale=prod(sizes) ** 2,
+        structure=data.structure,
         mean_model=design.kind,
         coefficients=coefficients,
         terms=design.terms,
         mean_parameters=design.rank * cells,
         trace=trace,
-        notes=notes,
-        **{"rho": (nan,) * len(roots), "inflation": (1.0,) * (len(roots) + 1), **extra},
+        rho=(nan,) * len(roots),
+        inflation=(1.0,) * (len(roots) + 1),
+        notes=tuple(notes),
     )

@@ -18,10 +18,10 @@ from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
+from kronfit.linalg import unfold
 from kronfit.matrix.api import mle
 from kronfit.matrix.general.likelihood import Law
 from kronfit.matrix.results.estimate import Estimate
-from kronfit.matrix.samples import unfold
 from kronfit.matrix.samples.means import design_for
 from kronfit.matrix.samples.residuals import residuals_of
 from kronfit.matrix.samples.source import read_samples

@@ -1,59 +1,70 @@
-"""Castling: an exact reduction of matrix samples near the threshold, and the closed forms.
+"""Castling (Derksen, Makam and Walter 2022): an exact reduction of samples near the threshold.
 
 Let the rows of [K_1 ... K_n] span the null space of [Y_1 ... Y_n]. The column precision that
 maximises the likelihood of Y is the column covariance that does so for K, and K has fewer rows
-when m1 > n m2 / 2. Repeating this, longer axis first, ends in a problem that is easy.
+when m1 > n m2 / 2. They apply this to shapes; we apply it to the data, for a fit or a witness.
 """
 
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
 
 from kronfit.arrays import Array
+from kronfit.linalg import unfold
 from kronfit.linalg.blas import matmul, routine
-from kronfit.matrix.samples import unfold
+from kronfit.matrix.existence import square_pair
+from kronfit.matrix.existence.descent import Descent
+from kronfit.matrix.existence.witness import Witness, witness_for
+from kronfit.matrix.samples.residuals import Residuals
+from kronfit.matrix.samples.whitened import HELD_ENTRIES, Frame
+from kronfit.matrix.theory.thresholds import castlings
 
 _STORED_ENTRIES = 1 << 25
+_CLEAN = 1e-8  # the noise up to which whitened samples are worth castling
+_CONVERGED = 1e-6  # the residual that the reduced fit must get below
+_SINGULAR = 1e-7  # the reciprocal condition number at which a short cut is refused
 
 
-class Level(NamedTuple):
+class Stage(NamedTuple):
     """Samples of shape (m1, n, m2) with m1 >= m2; `turned` if that took a transposition."""
 
     samples: Array
     turned: bool
 
 
-def shapes(m1: int, m2: int, n: int) -> list[tuple[int, int]]:
-    """The shape at each level, or nothing if holding them all would take too much memory."""
-    found = [(max(m1, m2), min(m1, m2))]
-    stored = 0
-    while n * found[-1][1] < 2 * found[-1][0] < 2 * n * found[-1][1]:
-        long, short = found[-1]
-        stored += n * long * short
-        if stored > _STORED_ENTRIES:
-            return []
-        found.append((max(n * short - long, short), min(n * short - long, short)))
-    return found
+def _stage_count(dims: tuple[int, ...], n: int) -> int:
+    """The stages of the reduction, or 0 if holding them all would take too much memory."""
+    stored = [size * vectors for _, size, vectors in castlings(dims, n, (0, 1)) if size < vectors]
+    return 0 if sum(stored) > _STORED_ENTRIES else len(stored) + 1
 
 
-def _upright(samples: Array) -> Level:
+def null_spaces(tall: Array) -> tuple[Array, Array]:
+    """One castling of each of a stack of matrices Y', by QR: the null space of Y, and diag(R)."""
+    count, vectors, size = tall.shape
+    if count > 1:
+        basis, upper = np.linalg.qr(tall, mode="complete")
+        return basis[..., size:], upper.diagonal(0, 1, 2)
+    # For one matrix LAPACK can form just those columns of Q, which is faster.
+    packed, scalars, _ = routine("geqrt")(min(size, 16), tall[0])
+    null = np.eye(vectors, vectors - size, -size, order="F")
+    return routine("gemqrt")(packed, scalars, null, overwrite_c=1)[0][None], packed.diagonal()[None]
+
+
+def _upright(samples: Array) -> Stage:
     turned = samples.shape[0] < samples.shape[2]
-    return Level(np.ascontiguousarray(samples.T if turned else samples), turned)
+    return Stage(np.ascontiguousarray(samples.T if turned else samples), turned)
 
 
-def castle(samples: Array) -> list[Level]:
-    """Every level of the reduction of samples of shape (n, m1, m2)."""
-    n, m1, m2 = samples.shape
-    levels = [_upright(samples.transpose(1, 0, 2))]
-    for _ in shapes(m1, m2, n)[1:]:
-        long, _, short = levels[-1].samples.shape
-        stacked = levels[-1].samples.reshape(long, -1).T
-        packed, scalars, _ = routine("geqrt")(min(long, 16), stacked)
-        null = np.eye(n * short, n * short - long, -long, order="F")
-        null = routine("gemqrt")(packed, scalars, null, overwrite_c=1)[0]
-        levels.append(_upright(null.T.reshape(-1, n, short)))
-    return levels
+def _castle(samples: Array) -> list[Stage]:
+    """Every stage of the reduction of samples of shape (n, m1, m2)."""
+    stages = [_upright(samples.transpose(1, 0, 2))]
+    for _ in range(1, _stage_count(samples.shape[1:], len(samples))):
+        long, n, short = stages[-1].samples.shape
+        (null,), _ = null_spaces(stages[-1].samples.reshape(1, long, -1).mT)
+        stages.append(_upright(null.T.reshape(-1, n, short)))
+    return stages
 
 
 def _row_root(samples: Array, precision_root: Array) -> Array:
@@ -64,36 +75,66 @@ def _row_root(samples: Array, precision_root: Array) -> Array:
     return root / (unfold.norm(root) or 1.0)
 
 
-def lift_precision(levels: list[Level], root: Array) -> Array:
-    """From P with P P' the column precision at the last level, the same for the first."""
-    for level in levels[:0:-1]:
-        # Only the last level can be unturned, and then the level above needs its column covariance.
-        root = _row_root(level.samples, root) if level.turned else scipy.linalg.inv(root).T
-    return root
+def _precision_root(frame: Frame, tolerance: float) -> Array | None:
+    """P with P P' the maximising precision of the shorter axis, from a fit at the last stage."""
+    stages = _castle(frame.samples())
+    easy = Descent(Frame.holding(stages[-1].samples.transpose(1, 0, 2), frame.rounding))
+    easy.sweep_while_fast(tolerance)
+    for _ in range(30):
+        if easy.frame.noise > _CLEAN:
+            return None
+        if easy.residual <= tolerance or easy.stalled:
+            break
+        easy.newton_step(tolerance)
+    root = easy.frame.whiteners[1].T
+    for stage in stages[:0:-1]:
+        # Only the last stage can be unturned, and then the stage above needs its column covariance.
+        root = _row_root(stage.samples, root) if stage.turned else scipy.linalg.inv(root).T
+    return root if easy.residual < _CONVERGED else None
 
 
-def square_pair_precision(samples: Array) -> Array:
-    """For two square samples: a root of one maximising column precision, from the eigenvectors of
-    the pencil. It is singular, or nearly so, if there is no maximum."""
-    vectors = scipy.linalg.eig(samples[:, 1], samples[:, 0])[1]
-    return np.hstack([vectors.real, vectors.imag])
+def short_cut(frame: Frame, count: int, tolerance: float) -> Array | None:
+    """The whitener of the shorter axis that castling or a closed form gives, if it is sound."""
+    dims = frame.dims
+    if len(dims) != 2 or frame.entries != count * prod(dims) or not frame.noise < _CLEAN:
+        return None
+    root: Array | None
+    if dims[0] == dims[1] and count == 2:
+        # Rounding splits a pencil's repeated eigenvalue, and its eigenvectors then nearly coincide.
+        root, least = square_pair.precision_root(frame.samples()), 1e3 * frame.noise**0.5
+    elif _stage_count(dims, count) > 1 and frame.entries <= HELD_ENTRIES // 8:
+        root, least = _precision_root(frame, tolerance / 100), _SINGULAR
+    else:
+        return None
+    if root is None or not np.isfinite(root).all():
+        return None
+    lower = scipy.linalg.rq(root, mode="economic")[0].T
+    sizes = scipy.linalg.svdvals(lower)
+    return lower * np.sign(lower.diagonal())[:, None] if sizes[-1] > least * sizes[0] else None
 
 
-def zero_block(levels: list[Level]) -> tuple[Array, Array]:
-    """Bases (rows, columns) of an oversized zero block, for a shape that is always unbounded.
+def witness_of_shape(residuals: Residuals) -> Witness | None:
+    """An oversized zero block, for matrices of a shape that is always unbounded.
 
-    The last level has more rows than its samples have columns together. If K vanishes on a
+    The last stage has more rows than its samples have columns together. If K vanishes on a
     block (W, U), then Y has a null vector within the complement of U for each direction of W.
     """
-    _, n, short = levels[-1].samples.shape
+    if not _stage_count(residuals.dims, residuals.count):
+        return None
+    descent = Descent(Frame.of(residuals))
+    descent.evaluate()
+    descent.flip_flop()
+    frame = Frame.of(residuals) if descent.frame.noise > _CLEAN / 10 else descent.frame
+    stages = _castle(frame.samples()[-residuals.count :])
+    _, n, short = stages[-1].samples.shape
     columns: Array = np.eye(short)
     dependencies = 0
-    for level in levels[::-1]:
-        long, _, short = level.samples.shape
-        images = matmul(level.samples.reshape(-1, short), columns).reshape(long, -1)
+    for stage in stages[::-1]:
+        long, _, short = stage.samples.shape
+        images = matmul(stage.samples.reshape(-1, short), columns).reshape(long, -1)
         rank = n * columns.shape[1] - dependencies
         rows = scipy.linalg.svd(images, full_matrices=images.shape[1] < long)[0][:, rank:]
-        block = (columns, rows) if level.turned else (rows, columns)
+        block = (columns, rows) if stage.turned else (rows, columns)
         columns = scipy.linalg.qr(block[1])[0][:, block[1].shape[1] :]
         dependencies = block[0].shape[1]
-    return block
+    return witness_for(residuals, {k: matmul(frame.whiteners[k].T, block[k]) for k in (0, 1)})

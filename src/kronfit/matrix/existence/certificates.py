@@ -6,36 +6,35 @@ that fills the same share of the longer axis. A bounded likelihood has a unique 
 when no proper subspace is tight. docs/existence.md has the arguments.
 """
 
-from collections.abc import Sequence
-from math import gcd, prod
+from math import gcd
 
 import numpy as np
 import scipy.linalg
 
 from kronfit.arrays import Array
-from kronfit.linalg.blas import along, eigh, matmul, routine
-from kronfit.matrix.existence.descent import Descent, conjugate_gradients
-from kronfit.matrix.samples import unfold
-from kronfit.matrix.samples.source import Parts
+from kronfit.linalg import krylov, unfold
+from kronfit.linalg.blas import along, matmul, routine
+from kronfit.linalg.symmetric import cholesky_or_none
+from kronfit.matrix.existence.descent import Descent
+from kronfit.matrix.samples.chunked import Parts
 from kronfit.matrix.samples.whitened import place
 
 RISK = 1e-9  # the chance, over our own random numbers, that the curvature test passes wrongly
-_FLAT = 1e-9
-_MOST_DIMENSIONS = 300
+_PRECISE_ENOUGH = 1e-12  # a residual this small counts as converged, whatever was asked for
 
 
-def slack(descent: Descent, noise: float) -> float:
+def slack(descent: Descent) -> float:
     """What rounding of the data can hide. A zero block filled with noise counts by its square."""
-    return 10 * max(descent.frame.dims) * noise**2 + 1e-15
+    return 10 * max(descent.frame.dims) * descent.frame.noise**2 + 1e-15
 
 
-def is_bounded(descent: Descent, hidden: float) -> bool:
+def is_bounded(descent: Descent) -> bool:
     """For matrices: a subspace that the samples shrink keeps the residual above gcd / m."""
     dims = descent.frame.dims
     if len(dims) != 2 or not descent.exact:
         return False
     # Some unbounded data sit exactly on the bound, so keep well clear of it.
-    return min(dims) ** 0.5 * descent.residual / 2 + hidden < 0.8 * gcd(*dims) / max(dims)
+    return min(dims) ** 0.5 * descent.residual / 2 + slack(descent) < 0.8 * gcd(*dims) / max(dims)
 
 
 def spreads_everywhere(descent: Descent, hidden: float) -> bool:
@@ -47,7 +46,7 @@ def spreads_everywhere(descent: Descent, hidden: float) -> bool:
     """
     frame, short, long = descent.frame, descent.moving[0], descent.longest
     unit = frame.fibres[long]
-    (square,) = frame.add_up(_first_square, short, combine=_first)
+    (square,) = frame.add_up(_first_square, short, combine=lambda a, b: a if a[0].any() else b)
     m = len(square)
     values, vectors = scipy.linalg.eigh(square / unit, subset_by_index=(max(m - 5, 0), m - 1))
     gaps = np.diff(values)
@@ -65,7 +64,7 @@ def spreads_everywhere(descent: Descent, hidden: float) -> bool:
             return False
         weight = frame.add_up(images, factor, source, target)[0] / frame.fibres[source]
         m = len(weight)
-        if unfold.cholesky(unfold.plus_identity(weight.copy(order="F"), -needed / m)) is not None:
+        if cholesky_or_none(unfold.plus_identity(weight.copy(order="F"), -needed / m)) is not None:
             return True
         root, order, rank, _ = routine("pstrf")(weight, lower=1, tol=1e-12 / m)
         if not rank:
@@ -76,10 +75,6 @@ def spreads_everywhere(descent: Descent, hidden: float) -> bool:
         factor = np.empty((m, rank))
         factor[order - 1] = np.tril(root[:, :rank])
     return False
-
-
-def _first(a: Parts, b: Parts) -> Parts:
-    return a if a[0].any() else b
 
 
 def _first_square(z: Array, short: int) -> Parts:
@@ -101,84 +96,23 @@ def curves_everywhere(descent: Descent, hidden: float, rng: np.random.Generator)
     dims = descent.frame.dims
     slope = unfold.norm(descent.pack(descent.errors)) + hidden
     floor = slope * (2 * sum(dims)) ** 0.5 * (2 + len(dims) ** 0.5) + 1e-13
-    found = conjugate_gradients(
-        descent.hessian, descent.random_tangent(rng), RISK / 10, _patience(dims), floor
-    )
-    return found.residual < RISK * found.survival
+    probe = descent.random_tangent(rng)
+    return krylov.eigenvalues_exceed(descent.hessian, floor, probe, RISK, step_limit(descent))
 
 
-def _patience(dims: Sequence[int]) -> int:
-    return 300 + 40 * max(dims)
+def step_limit(descent: Descent) -> int:
+    """For conjugate gradients on the Hessian, where a proof depends on their convergence."""
+    return 300 + 40 * max(descent.frame.dims)
 
 
-def free_direction(descent: Descent, tolerance: float, rng: np.random.Generator) -> Array | None:
-    """A random direction of no curvature, if moving along it leaves the data as they are.
-
-    It has a part along every flat direction, so then all are exact symmetries, the objective
-    curves upwards across them, and there is a whole set of maximisers.
-    """
-    x = descent.random_tangent(rng)
-    size = unfold.norm(x)
-    for _ in range(2):
-        x = (
-            x
-            - conjugate_gradients(
-                descent.hessian,
-                descent.hessian(x),
-                1e-14 * size,
-                _patience(descent.frame.dims),
-                _FLAT,
-            ).x
-        )
-        length = unfold.norm(x)
-        if length < 1e-6:
-            return None
-        if descent.disturbance(x) <= tolerance * max(length, 1.0):
-            return x / length
-    return None
-
-
-def dimension_of_maximisers(
-    descent: Descent, count: int, first: Array, tolerance: float, rng: np.random.Generator
-) -> int | None:
-    """The dimension of the space of free directions, of which `first` is a random one."""
-    dims = descent.frame.dims
-    if max(dims) ** 2 == count * prod(dims):  # a square unfolding: the other factors are free
-        return sum(dims[k] * (dims[k] + 1) // 2 - 1 for k in descent.moving)
-    if len(dims) == 2:
-        return _count_by_blocks(descent, first, tolerance, rng)
-    found = first[None]
-    while len(found) <= _MOST_DIMENSIONS:
-        if (x := free_direction(descent, tolerance, rng)) is None:
-            return None
-        for _ in range(2):
-            x = x - (found @ x) @ found
-        if unfold.norm(x) < 1e-6 + 1e3 * tolerance:
-            return len(found)
-        found = np.vstack([found, x / unfold.norm(x)])
-    return None
-
-
-def _count_by_blocks(
-    descent: Descent, first: Array, tolerance: float, rng: np.random.Generator
-) -> int | None:
-    """The eigenspaces of one free direction are the blocks of the samples. Each has a free scale,
-    and two equivalent blocks can also mix, in 1, 2 or 4 ways (real, complex or quaternion)."""
-    (matrix,) = descent.unpack(first)
-    values, basis = eigh(matrix)
-    blur = max(1e-7, 100 * tolerance)
-    starts = np.r_[0, np.flatnonzero(np.diff(values) > blur) + 1]
-    pairs = np.triu_indices(len(starts), 1)
-    others: list[Array] = []
-    for _ in range(6):
-        if (x := free_direction(descent, tolerance, rng)) is None:
-            return None
-        others.append(matmul(basis.T, matmul(descent.unpack(x)[0], basis)))
-        stack = np.array(others)
-        products = stack[:, None] * stack[None]
-        sums = np.add.reduceat(np.add.reduceat(products, starts, axis=2), starts, axis=3)
-        spectra = np.linalg.eigvalsh(sums[:, :, pairs[0], pairs[1]].transpose(2, 0, 1))
-        ranks = (spectra > 100 * blur**2 + 1e-13 * spectra[:, -1:]).sum(axis=1)
-        if ranks.max(initial=0) < len(others):
-            return len(starts) - 1 + int(ranks.sum())
-    return None
+def is_unique(descent: Descent, bounded: bool, tolerance: float, rng: np.random.Generator) -> bool:
+    """Whether the fit is at a unique maximum, by the cheapest certificate that applies."""
+    noise = descent.frame.noise
+    if not (descent.exact and descent.residual <= max(tolerance, 100 * noise, _PRECISE_ENOUGH)):
+        return False
+    if not descent.moving or (bounded and gcd(*descent.frame.dims) == 1):
+        return True  # one axis, or coprime lengths: no subspace can be tight
+    hidden = slack(descent)
+    if bounded and spreads_everywhere(descent, hidden):
+        return True
+    return curves_everywhere(descent, hidden, rng)

@@ -5,53 +5,21 @@ flip-flop sweeps while those are fast, and then by Newton steps along geodesics.
 holds a symmetric matrix X for each of them, packed so that its squared length is sum tr(X^2) / m.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
 
 from kronfit.arrays import Array
+from kronfit.linalg import krylov, unfold
 from kronfit.linalg.blas import along, inner, matmul, routine
-from kronfit.matrix.samples import unfold
-from kronfit.matrix.samples.source import Parts
+from kronfit.linalg.symmetric import mirror
+from kronfit.matrix.samples.chunked import Parts
 from kronfit.matrix.samples.whitened import Frame, place
 
 _SINGLE_FROM = 1 << 18  # entries from which sweeps in single precision repay the copy
 _MEMORY = 3
 _LONGEST_STEP = 2.0
-
-
-class Solution(NamedTuple):
-    """`survival` is the share of the right-hand side left along an eigenvalue at the floor."""
-
-    x: Array
-    residual: float
-    survival: float
-
-
-def conjugate_gradients(
-    apply: Callable[[Array], Array], b: Array, tolerance: float, limit: int, floor: float = 0.0
-) -> Solution:
-    """Solve a symmetric system, stopping at a direction whose curvature is `floor` or less."""
-    x, r, d = np.zeros_like(b), b.copy(), b.copy()
-    square, survival, drift = inner(r, r), 1.0, 1.0
-    for _ in range(limit):
-        if square <= tolerance**2:
-            break
-        image = apply(d)
-        curvature = inner(d, image)
-        if not curvature > floor * inner(d, d):
-            break
-        alpha, before = square / curvature, square
-        x += alpha * d
-        r -= alpha * image
-        square = inner(r, r)
-        d *= square / before
-        d += r
-        survival = max(survival - alpha * floor * drift, 0.0)
-        drift = survival + square / before * drift
-    return Solution(x, square**0.5, survival)
 
 
 class Descent:
@@ -71,7 +39,9 @@ class Descent:
         self.errors: list[Array] = []
         self.residual = self.objective = np.inf
         self.exact = False
-        self.last_step = 0.0
+        self.last_step = self._next_step = 0.0
+        #: Whether rounding left the last Newton step nothing to gain.
+        self.stalled = False
         self.trace: list[tuple[float, float]] = []
 
     def pack(self, matrices: Sequence[Array]) -> Array:
@@ -91,7 +61,7 @@ class Descent:
         frame = self.frame
         frame.whiten(self.longest, *frame.half_grams([self.longest]))
         self.exact = not frame.rough
-        self._grams = [unfold.mirrored(g) for g in frame.half_grams(self.moving)]
+        self._grams = [mirror(g).T for g in frame.half_grams(self.moving)]
         self.errors = [unfold.plus_identity(g.copy(), -1.0) for g in self._grams]
         self.residual = sum(inner(e, e) for e in self.errors) ** 0.5
         self.objective = frame.objective()
@@ -175,33 +145,32 @@ class Descent:
         This is the square root of the Hessian's quadratic form, without the loss of digits.
         """
         frame, steps = self.frame, self.unpack(vector)
-        pull = (
-            frame.add_up(_moved, self.moving, steps, self.longest)[0] / frame.fibres[self.longest]
-        )
+        pull = frame.add_up(_moved, self.moving, steps, self.longest)[0]
+        pull /= frame.fibres[self.longest]
         (total,) = frame.add_up(_left_over, self.moving, steps, pull, self.longest)
         return (total / (frame.fibres[0] * frame.dims[0])) ** 0.5
 
-    def newton_step(self, tolerance: float) -> bool:
-        """One damped step with backtracking. False if rounding leaves nothing to gain."""
+    def newton_step(self, tolerance: float) -> None:
+        """One damped Newton step, solved inexactly by conjugate gradients, with backtracking."""
         errors = [unfold.plus_identity(e.copy(), -e.trace() / len(e)) for e in self.errors]
         gradient = self.pack(errors)
         size = unfold.norm(gradient)
+        self.stalled = True
         if not size:
-            return False
+            return
         # The floor keeps rounding from driving a walk along the set of maximisers.
         damping = 0.05 * size + 1e-11
         accuracy = min(0.3, max(size**0.5, 0.3 * tolerance / self.residual))
         limit = 30 + 10 * max(self.frame.dims)
-        x = conjugate_gradients(
-            lambda v: self.hessian(v) + damping * v, gradient, accuracy * size, limit
-        ).x
-        steps = self.unpack(x)
+        goal = (accuracy * size) ** 2
+        run = krylov.iterate(lambda v: self.hessian(v) + damping * v, gradient, goal, limit)
+        steps = self.unpack(run.solution)
         self.last_step = max(map(unfold.norm, steps))
         if self.last_step > _LONGEST_STEP:
             self.last_step = max(map(unfold.spectral_norm, steps))
         length = _LONGEST_STEP / max(self.last_step, _LONGEST_STEP)
         objective, residual = self.objective, self.residual
-        flat = 1e-14 * max(abs(objective), 10.0) + (0 if self.frame.held else self.frame.noise())
+        flat = 1e-14 * max(abs(objective), 10.0) + (0 if self.frame.held else self.frame.noise)
         taken: list[Array | None] = [None] * len(steps)
         for fraction in (1.0, 0.4, 0.1, 0.01, 0.0):
             for j, (k, step) in enumerate(zip(self.moving, steps, strict=True)):
@@ -214,9 +183,20 @@ class Descent:
             self.evaluate()
             gain = objective - self.objective
             if fraction and (gain > flat or (gain > -flat and self.residual < 0.9 * residual)):
-                return True
+                self.stalled, self._next_step = False, self.last_step * self.residual / residual
+                return
             self.trace.pop()
-        return False
+
+    def has_converged(self, tolerance: float) -> bool:
+        """A small residual is not enough: the steps, too, must be dying away."""
+        return self.exact and self.residual <= tolerance and self._next_step <= 100 * tolerance
+
+    def jump(self, whitener: Array) -> None:
+        """For matrices: apply a lower triangular whitener to the shorter axis."""
+        self.frame.transform(self.moving[0], whitener)
+        self.evaluate()
+        if not self.exact:
+            self.evaluate()
 
 
 def _step_of(z: Array, axes: Sequence[int], steps: Sequence[Array]) -> Array:

@@ -7,6 +7,7 @@ no maximum is attained.
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +15,13 @@ import scipy.linalg
 from scipy.sparse.linalg import LinearOperator, lsqr
 
 from kronfit.arrays import Array
+from kronfit.linalg import unfold
 from kronfit.linalg.blas import along, eigh, matmul
 from kronfit.matrix.existence.descent import Descent
-from kronfit.matrix.samples import unfold
+from kronfit.matrix.existence.witness import Finding, Witness, find_dependence, witness_for
+from kronfit.matrix.samples.residuals import Residuals
 from kronfit.matrix.samples.whitened import Frame
+from kronfit.matrix.theory.verdict import Verdict
 
 COARSEST = 1e-4  # a block is never called zero on a looser tolerance than this
 _DENSE_UP_TO = 300
@@ -38,11 +42,37 @@ class Corner(NamedTuple):
         return turned[:, :w, :k], turned[:, :w, k:], turned[:, w:, :k], turned[:, w:, k:]
 
 
+class Obstructions:
+    """What can keep a fit from a maximum. Each search is set up only when it is first needed."""
+
+    def __init__(self, residuals: Residuals, rng: np.random.Generator) -> None:
+        self.residuals, self._rng = residuals, rng
+
+    @cached_property
+    def dependence(self) -> Finding:
+        return find_dependence(self.residuals, range(len(self.residuals.dims)))
+
+    @cached_property
+    def _search(self) -> "Search":
+        return Search(self.residuals, self._rng)
+
+    def find(self, descent: Descent, bounded: bool) -> Finding | None:
+        """Why the fit drifts: the likelihood is unbounded or, if `bounded`, has no maximum."""
+        if not bounded and self.dependence.witness is not None:
+            return self.dependence
+        if len(self.residuals.dims) != 2:
+            return None
+        witness = self._search.witness(descent, tight=bounded)
+        verdict = Verdict.NOT_ATTAINED if bounded else Verdict.UNBOUNDED
+        return None if witness is None else Finding(verdict, witness)
+
+
 class Search:
     """Works on a few sweeps' whitening of the samples, where rounding has not yet grown."""
 
-    def __init__(self, samples: Array, rounding: float, offsets: Array | None) -> None:
-        self._frame = Frame.holding(samples, rounding, offsets)
+    def __init__(self, residuals: Residuals, rng: np.random.Generator) -> None:
+        self._residuals = residuals
+        self._frame = Frame.holding(residuals.sketch(rng), residuals.rounding, residuals.offsets)
         descent = Descent(self._frame)
         descent.evaluate()
         for _ in range(2):
@@ -50,21 +80,19 @@ class Search:
             descent.evaluate()
         self._samples = self._frame.samples()
         self._size = unfold.norm(self._samples)
-        self.noise = self._frame.noise()
+        self.noise = self._frame.noise
         self.tolerance = max(1e-13, 4 * self.noise)
 
-    def bases(self, corner: Corner) -> tuple[Array, Array]:
-        """The block in the coordinates of the samples that were given."""
-        a, b = self._frame.whiteners
-        return matmul(a.T, corner.rows[:, : corner.w]), matmul(b.T, corner.columns[:, : corner.k])
-
-    def shrunk(self, descent: Descent) -> Corner | None:
-        return next(self._zero_blocks(descent, tight=False), None)
-
-    def one_sided(self, descent: Descent) -> Corner | None:
-        """A tight block whose opposite corner cannot be removed."""
-        blocks = self._zero_blocks(descent, tight=True)
-        return next((corner for corner in blocks if self._is_one_sided(corner)), None)
+    def witness(self, descent: Descent, tight: bool) -> Witness | None:
+        """An oversized block, or a `tight` one whose opposite corner cannot be removed."""
+        blocks = self._zero_blocks(descent, tight)
+        if (corner := next(filter(self._is_one_sided, blocks) if tight else blocks, None)) is None:
+            return None
+        bases = corner.rows[:, : corner.w], corner.columns[:, : corner.k]
+        # The search may have seen only a sketch, so its block is measured on all the samples.
+        unwhitened = {k: matmul(a.T, bases[k]) for k, a in enumerate(self._frame.whiteners)}
+        witness = witness_for(self._residuals, unwhitened)
+        return witness if witness.error <= 10 * self.tolerance else None
 
     def _zero_blocks(self, descent: Descent, tight: bool) -> Iterator[Corner]:
         if self.tolerance > COARSEST:
@@ -109,9 +137,8 @@ class Search:
             if error < 1e-17 or (len(errors) > back and error > 0.6 * errors[-1 - back]):
                 break
             x, y, _ = _sylvester(block, right, below, 0.1 * unfold.norm(block), 1e-4)
-            corner = Corner(
-                _tilted(corner.rows, -y.T), _tilted(corner.columns, x), corner.w, corner.k
-            )
+            rows, columns = _tilted(corner.rows, -y.T), _tilted(corner.columns, x)
+            corner = corner._replace(rows=rows, columns=columns)
         return best if min(errors) <= self.tolerance else None
 
     def _is_one_sided(self, corner: Corner) -> bool:

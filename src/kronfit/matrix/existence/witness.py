@@ -1,7 +1,7 @@
-"""The evidence for a negative verdict: a block on which every residual sample vanishes."""
+"""The evidence for a verdict. For a negative one it is a block on which all residuals vanish."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,14 @@ import scipy.linalg
 
 from kronfit.arrays import Array
 from kronfit.errors import InputError
+from kronfit.linalg import unfold
 from kronfit.linalg.blas import along, inner
-from kronfit.matrix.samples import unfold
-from kronfit.matrix.samples.means import Design, design_for
-from kronfit.matrix.samples.residuals import Residuals, residuals_of
-from kronfit.matrix.samples.source import Axes, Parts, read_samples
+from kronfit.matrix.existence.descent import Descent
+from kronfit.matrix.samples.chunked import Axes, Parts, Samples
+from kronfit.matrix.samples.means import design_for
+from kronfit.matrix.samples.residuals import Centring, Residuals, residuals_of, swamping
+from kronfit.matrix.samples.source import read_samples
+from kronfit.matrix.theory.verdict import Verdict
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +52,7 @@ class Witness:
             raise InputError(f"The witness does not belong to samples of shape {shape}.")
         design = design_for(mean, samples)
         coefficients = residuals_of(samples, design, "verifying a witness").coefficients
-        block, terms = samples.add_up(_cancellation, design, coefficients, shape, bases)
+        block, terms = samples.add_up(_cancellation, Centring(design, coefficients), shape, bases)
         return (block / terms) ** 0.5 if block else 0.0
 
     def to_dict(self) -> dict[str, Any]:
@@ -92,15 +95,29 @@ class Witness:
         return f"Every residual is zero on the block of {sides[0]} by {sides[1]}."
 
 
+@dataclass(frozen=True)
+class Finding:
+    """`close` maps an axis to levels that are nearly dependent; `by_shape` means for any data."""
+
+    verdict: Verdict
+    witness: Witness | None = None
+    dimension: int | None = None
+    descent: Descent | None = None
+    by_shape: bool = False
+    close: dict[int, Array] = field(default_factory=dict)
+    reason: str = ""
+
+    def unless_swamped(self, samples: Samples) -> "Finding":
+        """A pattern that holds to rounding says nothing if one entry's rounding hides the rest."""
+        if self.verdict is Verdict.UNIQUE or self.by_shape or not (reason := swamping(samples)):
+            return self
+        return Finding(Verdict.UNDECIDED, reason=reason)
+
+
 def _cancellation(
-    chunk: Array,
-    start: int,
-    design: Design,
-    coefficients: Array,
-    shape: tuple[int, ...],
-    bases: dict[int, Array],
+    chunk: Array, start: int, centring: Centring, shape: tuple[int, ...], bases: dict[int, Array]
 ) -> Parts:
-    block = design.subtract(chunk, start, coefficients).reshape(-1, *shape)
+    block = centring(chunk, start).reshape(-1, *shape)
     terms = np.abs(chunk).reshape(block.shape)
     for k, basis in bases.items():
         block, terms = along(basis.T, block, k), along(np.abs(basis.T), terms, k)
@@ -129,7 +146,7 @@ def witness_for(residuals: Residuals, bases: dict[int, Array]) -> Witness:
     """A witness from bases in standard units, on one or two of the axes of `residuals.dims`."""
 
     def error_of(trial: dict[int, Array]) -> float:
-        block, total = residuals.stream().add_up(_block_squares, trial)
+        block, total = residuals.add_up(_block_squares, trial)
         return (block / total) ** 0.5 if block else 0.0
 
     bases = {k: orthonormal(basis) for k, basis in bases.items()}
@@ -166,18 +183,14 @@ def stacked(a: Parts, b: Parts) -> Parts:
     return (scipy.linalg.qr(np.vstack([a[0], b[0]]), mode="raw")[1],)
 
 
-def _last_null_vector(matrix: Array) -> Array:
-    return scipy.linalg.qr(matrix.T, pivoting=True)[0][:, -1:]
-
-
 def dependence(residuals: Residuals, k: int) -> tuple[Witness | None, Array]:
     """Combinations along axis k that vanish to rounding, and the levels that come close to it."""
-    (root,) = residuals.stream().add_up(triangle, k, combine=stacked)
+    (root,) = residuals.add_up(triangle, k, combine=stacked)
     m = residuals.dims[k]
     fibres = residuals.count * residuals.size // m
     if fibres < m:  # any fibres + 1 levels are dependent, and one such combination is proof enough
         basis = np.zeros((m, 1))
-        basis[: fibres + 1] = _last_null_vector(root[:, : fibres + 1])
+        basis[: fibres + 1] = scipy.linalg.qr(root[:, : fibres + 1].T, pivoting=True)[0][:, -1:]
         return witness_for(residuals, {k: basis}), np.zeros(0, int)
     _, values, vectors = scipy.linalg.svd(root)
     values /= values[0] or 1.0
@@ -189,3 +202,16 @@ def dependence(residuals: Residuals, k: int) -> tuple[Witness | None, Array]:
     zero &= np.cumsum(zero & (values <= 0.01 * np.r_[1.0, values[:-1]])) > 0
     close = np.flatnonzero((np.abs(vectors[~zero & (values < 1e-6)]) > 1e-3).any(axis=0))
     return (witness_for(residuals, {k: vectors[zero].T}) if zero.any() else None), close
+
+
+def find_dependence(residuals: Residuals, axes: Iterable[int]) -> Finding:
+    """Unbounded if the residuals are linearly dependent along one of these axes of `dims`."""
+    close = {}
+    for k in sorted(axes, key=lambda k: residuals.dims[k]):
+        witness, levels = dependence(residuals, k)
+        if len(levels):
+            close[residuals.kept[k]] = levels
+        if witness is not None:
+            by_shape = residuals.count * residuals.size < residuals.dims[k] ** 2
+            return Finding(Verdict.UNBOUNDED, witness, by_shape=by_shape, close=close)
+    return Finding(Verdict.UNDECIDED, close=close)

@@ -5,15 +5,16 @@ point has its own whitened coordinates, but those of near points nearly agree.
 """
 
 from collections import deque
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from kronfit.arrays import Array
+from kronfit.linalg import unfold
 from kronfit.linalg.blas import inner
-from kronfit.matrix.existence.descent import conjugate_gradients
+from kronfit.linalg.krylov import eigenvalues_exceed
 from kronfit.matrix.general.model import Model, Point, Value
-from kronfit.matrix.samples import unfold
 from kronfit.progress import progress
 
 ITERATIONS = 2000
@@ -22,15 +23,20 @@ _STALLED = 1e-6  # below this, a residual that will not fall is rounding
 _RUNAWAY = 40.0  # a change of a log standard deviation that no real maximum needs
 
 
-@dataclass
+@dataclass(frozen=True)
 class Ascent:
-    """`failure` says why the point is not a maximum; it is empty if it is one."""
+    """`failure` says why the point is not a maximum; it is empty if it is one.
+
+    `df_variance` and `scale_slope` say how uncertain log df is, and how log scale follows it.
+    """
 
     model: Model
     point: Point
     value: Value
     failure: str = ""
-    trace: list[tuple[float, float]] = field(default_factory=list)
+    trace: Sequence[tuple[float, float]] = ()
+    df_variance: float = 0.0
+    scale_slope: float = 0.0
 
     @property
     def residual(self) -> float:
@@ -38,7 +44,10 @@ class Ascent:
 
     @property
     def probe(self) -> float:
-        return max(1e-6, 10 * self.model.noise(self.point) ** 0.5)
+        return max(1e-6, 10 * self.point.noise**0.5)
+
+    def failed(self, reason: str) -> "Ascent":
+        return replace(self, failure=reason)
 
     def hessian(self, vector: Array) -> Array:
         size = self.probe / unfold.norm(vector)
@@ -49,8 +58,7 @@ class Ascent:
         """Conjugate gradients cannot solve for a random vector if any direction is flat."""
         floor = 10 * self.probe + 10 * self.residual
         vector = self.model.random_tangent(self.point, rng)
-        found = conjugate_gradients(self.hessian, vector, 1e-6, 1000, floor)
-        return found.residual < 1e-5 * found.survival
+        return eigenvalues_exceed(self.hessian, floor, vector, 1e-5, 1000)
 
     def inflation(self, rng: np.random.Generator) -> list[float]:
         """For each factor and the scale, the variance of its estimate over that for normal data."""
@@ -75,10 +83,10 @@ def _direction(score: Array, memory: deque[tuple[Array, Array, float]]) -> Array
     return step
 
 
-def _line_search(state: Ascent, step: Array) -> tuple[Array, Point, Value] | None:
+def _line_search(state: Ascent, step: Array) -> tuple[Array, Ascent] | None:
     model, before = state.model, state.value
     step = step * (2.0 / max(state.point.reach(step), 2.0))
-    flat = 1e-14 * max(abs(before.objective), 10.0) + 10 * model.noise(state.point)
+    flat = 1e-14 * max(abs(before.objective), 10.0) + 10 * state.point.noise
     for _ in range(12):
         slope = inner(step, before.score)
         try:
@@ -92,51 +100,47 @@ def _line_search(state: Ascent, step: Array) -> tuple[Array, Point, Value] | Non
             if gain > 1e-4 * slope + flat or (
                 gain > -flat and inner(step, value.score) > -0.8 * slope
             ):
-                return step, point, value
+                return step, replace(state, point=point, value=value)
         step = 0.3 * step
     return None
 
 
+def _is_singular(point: Point, first: Point) -> bool:
+    pairs = zip(point.factors, first.factors, strict=True)
+    drift = max(np.abs(np.log(a.root.diagonal() / b.root.diagonal())).max() for a, b in pairs)
+    return point.noise > 1e-6 or drift > _RUNAWAY or any(f.at_boundary for f in point.factors)
+
+
 def ascend(model: Model, point: Point, tolerance: float, limit: int | None = None) -> Ascent:
-    state = Ascent(model, point, model.at(point))
+    trace: list[tuple[float, float]] = []
+    state = Ascent(model, point, model.at(point), trace=trace)
     memory: deque[tuple[Array, Array, float]] = deque(maxlen=_MEMORY)
-    first = [factor.root.diagonal() for factor in point.factors]
-    limit, recentred = limit or ITERATIONS, False
+    limit = limit or ITERATIONS
     with progress("Fitting the Kronecker MLE") as report:
-        for iteration in range(limit + 1):
-            state.trace.append((state.value.loglik, state.residual))
-            report.advance(note=f"residual {state.residual:.1e}")
-            noise, factors = model.noise(state.point), state.point.factors
-            drift = max(
-                np.abs(np.log(f.root.diagonal() / d)).max()
-                for f, d in zip(factors, first, strict=True)
-            )
-            edge = any(getattr(factor, "at_boundary", False) for factor in factors)
-            if noise > 1e-6 or drift > _RUNAWAY or edge:
-                state.failure = "The likelihood kept rising as a factor became singular."
-                break
-            if state.residual <= max(tolerance, 100 * noise):
-                break
-            if iteration == limit:
-                state.failure = f"The fit was still moving after {limit} iterations."
-                break
+        while True:
+            trace.append((state.value.loglik, residual := state.residual))
+            report.advance(note=f"residual {residual:.1e}")
+            if _is_singular(state.point, point):
+                return state.failed("The likelihood kept rising as a factor became singular.")
+            if residual <= max(tolerance, 100 * state.point.noise):
+                return state
+            if len(trace) > limit:
+                return state.failed(f"The fit was still moving after {limit} iterations.")
             found = _line_search(state, _direction(state.value.score, memory))
             if found is None and memory:
                 memory.clear()
                 found = _line_search(state, state.value.score)
-            if found is None and not recentred and state.point.shift is not None:
+            if found is not None:
+                step, after = found
+                change, state = state.value.score - after.value.score, after
+                if (product := inner(step, change)) > 1e-10 * inner(step, step):
+                    memory.append((step, change, product))
+            elif state.model is model and (shift := state.point.shift) is not None:
                 # An outlier can put the first mean so far off that subtracting it costs digits.
-                shift, recentred = state.point.shift, True
-                state.model = replace(model, coefficients=model.coefficients + shift)
-                state.point = replace(state.point, shift=np.zeros_like(shift))
-                state.value = state.model.at(state.point)
-                continue
-            if found is None:
-                if state.residual > _STALLED:
-                    state.failure = f"The fit stalled with a residual of {state.residual:.1e}."
-                break
-            step, state.point, value = found
-            change, state.value = state.value.score - value.score, value
-            if (product := inner(step, change)) > 1e-10 * inner(step, step):
-                memory.append((step, change, product))
-    return state
+                centred = replace(model, coefficients=model.coefficients + shift)
+                here = replace(state.point, shift=np.zeros_like(shift))
+                state = Ascent(centred, here, centred.at(here), trace=trace)
+            elif residual > _STALLED:
+                return state.failed(f"The fit stalled with a residual of {residual:.1e}.")
+            else:
+                return state

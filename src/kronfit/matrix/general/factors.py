@@ -7,6 +7,7 @@ identity. A step along the score is then a Fisher scoring step, whatever the str
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from math import nan
 from typing import Any, Self
 
 import numpy as np
@@ -14,9 +15,10 @@ import numpy as np
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.kernels import AR1, CompoundSymmetric
+from kronfit.linalg import unfold
 from kronfit.linalg.blas import inner, matmul
-from kronfit.matrix.samples import unfold
-from kronfit.matrix.samples.source import Axes
+from kronfit.linalg.symmetric import cholesky, cholesky_or_none
+from kronfit.matrix.samples.chunked import Axes
 
 KERNELS = {"cs": CompoundSymmetric, "ar1": AR1}
 STRUCTURES = ("unstructured", "identity", "diagonal", *KERNELS)
@@ -27,6 +29,8 @@ class Identity:
     """`root` is the Cholesky factor, and `size` the number of coordinates."""
 
     size = 0
+    rho = nan
+    at_boundary = False
 
     def __init__(self, root: Array) -> None:
         self.root = root * np.exp(-np.log(root.diagonal()).mean())
@@ -86,7 +90,7 @@ class Unstructured(Identity):
         return self.refitted(unfold.exponential(self._matrix(step)))
 
     def refitted(self, covariance: Array) -> Self:
-        root = unfold.cholesky(covariance)
+        root = cholesky_or_none(covariance)
         return self if root is None else type(self)(unfold.lower_product(self.root, root))
 
     def reach(self, step: Array) -> float:
@@ -110,9 +114,7 @@ class Parametric(Identity):
         self.rho = scale.natural(self.working)
         self._kernel, self._geometry = kernel, kernel.geometry(points, points)
         self._matrix = kernel.evaluate(self._geometry, {"rho": self.rho})
-        root = unfold.cholesky(self._matrix)
-        if root is None:
-            raise np.linalg.LinAlgError("the correlation matrix is singular")
+        root = cholesky(self._matrix.copy("F"))
         super().__init__(root)
         self._whitener = unfold.lower_inverse(root)
 

@@ -1,62 +1,63 @@
 """Fitting the models that `model.py` describes: starting values, proofs of failure, and df."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import exp, inf, log
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize_scalar
 
 from kronfit.arrays import Array
 from kronfit.errors import InputError
-from kronfit.matrix.existence.judge import Finding, find_dependence, judge, trusted
-from kronfit.matrix.existence.witness import completed
+from kronfit.linalg import unfold
+from kronfit.matrix.existence.judge import judge
+from kronfit.matrix.existence.witness import Finding, completed, find_dependence
 from kronfit.matrix.general import missing
 from kronfit.matrix.general.ascent import Ascent, ascend
 from kronfit.matrix.general.factors import FREE_VARIANCES, first_factor
 from kronfit.matrix.general.model import Model, Point
-from kronfit.matrix.samples import unfold
 from kronfit.matrix.samples.balance import balance
+from kronfit.matrix.samples.chunked import Axes, Samples
 from kronfit.matrix.samples.means import Design
 from kronfit.matrix.samples.residuals import Residuals, least_squares, residuals_of
-from kronfit.matrix.samples.source import Axes, Samples
 from kronfit.matrix.samples.whitened import HELD_ENTRIES
 from kronfit.matrix.theory.verdict import Verdict
 
 DF_RANGE = (0.1, 1e4)
 
 
-@dataclass(frozen=True)
+class Control(NamedTuple):
+    """When an iteration stops, and the random numbers for its checks."""
+
+    tolerance: float
+    limit: int | None
+    rng: np.random.Generator
+
+
 class Data:
-    """Samples after least squares. One of `residuals` and `survey` is set, as they are complete."""
+    """Samples and the model for them, after least squares for the mean.
 
-    samples: Samples
-    design: Design
-    coefficients: Array
-    residuals: Residuals | None
-    survey: missing.Survey | None
+    Complete samples have `residuals`, and those with missing entries have `survey`.
+    """
 
-    @classmethod
-    def of(cls, samples: Samples, design: Design) -> "Data":
-        coefficients = least_squares(samples, design)
-        if coefficients is not None:
-            return cls(
-                samples, design, coefficients, Residuals(samples, design, coefficients), None
-            )
-        survey = missing.survey(samples, design)
-        return cls(samples, design, survey.coefficients, None, survey)
+    def __init__(self, samples: Samples, design: Design, structure: tuple[str, ...]) -> None:
+        self.samples, self.design, self.structure = samples, design, structure
+        self._source: Residuals | missing.Survey
+        self.residuals = self.survey = None
+        if (coefficients := least_squares(samples, design)) is None:
+            self._source = self.survey = missing.survey(samples, design)
+        else:
+            self._source = self.residuals = Residuals(samples, design, coefficients)
+        self.coefficients = self._source.coefficients
 
     @property
     def variances(self) -> Array:
-        source = self.residuals or self.survey
-        assert source is not None
-        return source.variances.reshape(self.samples.axes.shape)
+        return self._source.variances.reshape(self.samples.axes.shape)
 
 
-def proved_unbounded(
-    data: Data, structure: tuple[str, ...], penalised: bool, rng: np.random.Generator
-) -> Finding | None:
+def proved_unbounded(data: Data, penalised: bool, rng: np.random.Generator) -> Finding | None:
     """What is unbounded at the least-squares mean, for normal data, is so for the matrix t too."""
-    axes, variances = data.samples.axes, data.variances
+    axes, variances, structure = data.samples.axes, data.variances, data.structure
     if not variances.any():
         return Finding(Verdict.UNBOUNDED, completed({0: np.eye(axes.shape[0])}, axes.shape, 0.0))
     if penalised:
@@ -78,18 +79,18 @@ def proved_unbounded(
         found = judge(residuals, 1e-6, None, rng)
     else:
         found = find_dependence(residuals, free)
-        found = found if found.witness is None else trusted(found, data.samples)
+        found = found if found.witness is None else found.unless_swamped(data.samples)
     return found if found.verdict is Verdict.UNBOUNDED else None
 
 
-def _dependence_among_observed(data: Data, structure: tuple[str, ...]) -> Finding | None:
+def _dependence_among_observed(data: Data) -> Finding | None:
     """A linear dependence among levels that have no missing entry."""
     samples, shape = data.samples, data.samples.axes.shape
     if data.survey is None or not (samples.remote or samples.values.size <= HELD_ENTRIES):
         return None
     for k, share in enumerate(data.survey.shares):
         whole = np.flatnonzero(share.diagonal() > 1 - 1e-12)
-        if structure[k] != "unstructured" or len(whole) < 2:
+        if data.structure[k] != "unstructured" or len(whole) < 2:
             continue
         values = np.take(samples.values, whole, axis=k + 1)
         part = residuals_of(Samples(values, Axes.plain(values.shape[1:])), data.design, "this")
@@ -101,8 +102,8 @@ def _dependence_among_observed(data: Data, structure: tuple[str, ...]) -> Findin
     return None
 
 
-def start(data: Data, structure: tuple[str, ...], df: float, weight: float) -> tuple[Model, Point]:
-    variances, axes = data.variances, data.samples.axes
+def start(data: Data, df: float, weight: float) -> tuple[Model, Point]:
+    variances, axes, structure = data.variances, data.samples.axes, data.structure
     target = []
     for k, scale in enumerate(balance(variances)):
         varies = unfold.margin(variances, k) > 0
@@ -122,54 +123,33 @@ def start(data: Data, structure: tuple[str, ...], df: float, weight: float) -> t
     for k in [*range(len(factors))] * 2:
         if structure[k] in FREE_VARIANCES:
             trial = model.refitted(point, k)
-            point = trial if model.noise(trial) < 1e-6 else point
+            point = trial if trial.noise < 1e-6 else point
     return model, point
 
 
-@dataclass
-class Outcome:
-    """`df_variance` and `scale_slope` say how uncertain log df is, and how log scale follows it."""
+def fit(data: Data, df: float | None, weight: float, control: Control) -> Ascent:
+    """`df=None` estimates it. Without a penalty, only a strict local maximum is accepted."""
+    (model, point), (tolerance, limit, rng) = start(data, df or 10.0, weight), control
+    state = (_profile_df if df is None else ascend)(model, point, tolerance, limit)
+    if state.failure or weight:
+        return state
+    if state.residual > 1e-7:  # the curvature can be told only this near the maximum
+        nearer = ascend(state.model, state.point, 1e-7, limit)
+        trace = [*state.trace[:-1], *nearer.trace]
+        state = replace(
+            nearer, trace=trace, df_variance=state.df_variance, scale_slope=state.scale_slope
+        )
+    if state.failure or state.is_strict_maximum(rng):
+        return state
+    return state.failed("The likelihood is flat in some direction: the data do not determine it.")
 
-    ascent: Ascent
-    finding: Finding
-    df_variance: float = 0.0
-    scale_slope: float = 0.0
 
-
-def fit(
-    data: Data,
-    structure: tuple[str, ...],
-    df: float | None,
-    weight: float,
-    tolerance: float,
-    limit: int | None,
-    rng: np.random.Generator,
-) -> Outcome:
-    """`df=None` estimates it. The finding is local or penalised for a maximum."""
-    model, point = start(data, structure, df or 10.0, weight)
-    if df is None:
-        state, variance, slope = _profile_df(model, point, tolerance, limit)
-    else:
-        state, variance, slope = ascend(model, point, tolerance, limit), 0.0, 0.0
-    if not (state.failure or weight):
-        if state.residual > 1e-7:  # the curvature can be told only this near the maximum
-            earlier, state = state.trace[:-1], ascend(state.model, state.point, 1e-7, limit)
-            state.trace[:0] = earlier
-        if not (state.failure or state.is_strict_maximum(rng)):
-            state.failure = (
-                "The likelihood is flat in some direction: the data do not determine it."
-            )
-    finding = Finding(Verdict.PENALISED if weight else Verdict.LOCAL)
-    if state.failure:
-        close = {
-            k: levels
-            for k, f in enumerate(state.point.factors)
-            if len(levels := nearly_dependent(f.root, 1e9))
-        }
-        finding = Finding(Verdict.UNDECIDED, close=close, reason=state.failure)
-        finding = (None if weight else _dependence_among_observed(data, structure)) or finding
-        finding = trusted(finding, data.samples)
-    return Outcome(state, finding, variance, slope)
+def evidence_of_failure(data: Data, state: Ascent) -> Finding:
+    levels = [nearly_dependent(factor.root, 1e9) for factor in state.point.factors]
+    close = {k: found for k, found in enumerate(levels) if len(found)}
+    proof = None if state.model.weight else _dependence_among_observed(data)
+    finding = proof or Finding(Verdict.UNDECIDED, close=close, reason=state.failure)
+    return finding.unless_swamped(data.samples)
 
 
 def nearly_dependent(root: Array, inflation: float) -> Array:
@@ -178,9 +158,8 @@ def nearly_dependent(root: Array, inflation: float) -> Array:
     return np.flatnonzero(unfold.row_squares(root) * precisions > inflation)
 
 
-def _profile_df(
-    model: Model, point: Point, tolerance: float, limit: int | None
-) -> tuple[Ascent, float, float]:
+def _profile_df(model: Model, point: Point, tolerance: float, limit: int | None) -> Ascent:
+    """Maximise the profile likelihood of log df, whose curvature gives the variance."""
     fits: dict[float, Ascent] = {}
 
     def at(log_df: float) -> Ascent:
@@ -200,17 +179,19 @@ def _profile_df(
     best = float(minimize_scalar(objective, bounds=(low, high), options=options).x)  # type: ignore[call-overload]
     state = fits[best]
     if state.failure:
-        return state, 0.0, 0.0
+        return state
     if best > high - 0.1:
-        return ascend(replace(state.model, df=inf), state.point, tolerance, limit), 0.0, 0.0
+        return ascend(replace(state.model, df=inf), state.point, tolerance, limit)
     step = 0.05
     below, above = at(best - step), at(best + step)
     bend = below.value.objective + above.value.objective - 2 * state.value.objective
     if best < low + 0.01 or below.failure or above.failure or bend <= 0:
-        state.failure = "The likelihood kept rising as df fell. Hold df fixed at a larger value."
-        return state, 0.0, 0.0
+        return state.failed(
+            "The likelihood kept rising as df fell. Hold df fixed at a larger value."
+        )
     slope = (_log_size(above.point) - _log_size(below.point)) / (2 * step)
-    return state, 2 * step**2 / (bend * model.samples.values.size), slope
+    variance = 2 * step**2 / (bend * model.samples.values.size)
+    return replace(state, df_variance=variance, scale_slope=slope)
 
 
 def _log_size(point: Point) -> float:

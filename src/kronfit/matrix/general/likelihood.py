@@ -11,13 +11,15 @@ from scipy.special import gammaln
 from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.errors import InputError
+from kronfit.linalg import unfold
 from kronfit.linalg.blas import along
+from kronfit.linalg.symmetric import cholesky_or_none
 from kronfit.matrix.existence.witness import dependence, stacked, triangle
 from kronfit.matrix.general import missing
-from kronfit.matrix.samples import unfold
+from kronfit.matrix.samples.chunked import Parts, numeric
 from kronfit.matrix.samples.means import Design, design_for
-from kronfit.matrix.samples.residuals import check_magnitudes, residuals_of
-from kronfit.matrix.samples.source import Parts, Samples, numeric, read_samples
+from kronfit.matrix.samples.residuals import Centring, check_magnitudes, residuals_of
+from kronfit.matrix.samples.source import read_samples
 
 
 class Terms(NamedTuple):
@@ -88,12 +90,8 @@ def _matrix_t(z: Array, df: float) -> tuple[Array, Array]:
     return logpdf, q[:, :long] @ q[:, long:].mT * (power / df**0.5)
 
 
-def _total(chunk: Array, start: int, design: Design, coefficients: Array, law: Law) -> Parts:
-    return (law.terms(design.subtract(chunk, start, coefficients)).logpdf.sum(),)
-
-
-def total_loglik(samples: Samples, design: Design, coefficients: Array, law: Law) -> float:
-    return float(samples.add_up(_total, design, coefficients, law)[0])
+def _total(chunk: Array, start: int, centring: Centring, law: Law) -> Parts:
+    return (law.terms(centring(chunk, start)).logpdf.sum(),)
 
 
 def _roots(factors: Sequence[Any], shape: tuple[int, ...]) -> list[Any]:
@@ -107,7 +105,7 @@ def _roots(factors: Sequence[Any], shape: tuple[int, ...]) -> list[Any]:
         matrix = np.asarray(numeric(factor, f"Factor {k}"), dtype=float)
         if matrix.shape != (m, m) or not np.isfinite(matrix).all():
             raise InputError(f"Factor {k} must be a finite {m} x {m} matrix.")
-        roots.append(unfold.cholesky(matrix))
+        roots.append(cholesky_or_none(matrix))
         sizes = np.sqrt(np.abs(matrix.diagonal()))
         if roots[-1] is None or (np.abs(matrix - matrix.T) > 1e-8 * np.outer(sizes, sizes)).any():
             raise InputError(f"Factor {k} must be symmetric and positive definite.")
@@ -151,7 +149,7 @@ def log_likelihood(
         if design.tied or freedom < inf:
             raise InputError("For this model, give the mean as an array.")
         known = residuals_of(samples, design, "a mean that is not given as an array").coefficients
-        return total_loglik(samples, design, known, law)
+        return float(samples.add_up(_total, Centring(design, known), law)[0])
     given = np.asarray(numeric(mean, "mean"), dtype=float)
     try:
         known = np.broadcast_to(given, shape).reshape(1, -1)
@@ -159,13 +157,11 @@ def log_likelihood(
         raise InputError(f"mean has shape {given.shape}, and a sample has {shape}.") from None
     if not np.isfinite(known).all():
         raise InputError("mean must be finite.")
-    return total_loglik(samples, Design("free", 1), known, law)
+    return float(samples.add_up(_total, Centring(Design("free", 1), known), law)[0])
 
 
-def _whitened_triangle(
-    chunk: Array, start: int, design: Design, coefficients: Array, law: Law, k: int
-) -> Parts:
-    z = design.subtract(chunk, start, coefficients).reshape(-1, *law.shape)
+def _whitened_triangle(chunk: Array, start: int, centring: Centring, law: Law, k: int) -> Parts:
+    z = centring(chunk, start).reshape(-1, *law.shape)
     for j, whitener in enumerate(law.whiteners):
         z = z if j == k else along(whitener, z, j + 1)
     return triangle(z, k)
@@ -192,8 +188,7 @@ def profile_log_likelihood(
         return inf
     roots[k] = np.eye(shape[k])
     law, entries = Law.of(roots, 1.0), samples.n * residuals.size
-    (root,) = samples.add_up(
-        _whitened_triangle, design, residuals.coefficients, law, k, combine=stacked
-    )
+    centring = Centring(design, residuals.coefficients)
+    (root,) = samples.add_up(_whitened_triangle, centring, law, k, combine=stacked)
     level = 2 * float(np.log(np.abs(root.diagonal())).mean()) - log(entries / shape[k])
     return -entries / 2 * (log(2 * pi) + 1 + level + law.logdet / residuals.size)

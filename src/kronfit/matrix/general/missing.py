@@ -10,10 +10,11 @@ import numpy as np
 from kronfit.arrays import Array
 from kronfit.errors import InputError, TooLargeError
 from kronfit.limits import require_memory
-from kronfit.linalg.blas import matmul, outer, routine
-from kronfit.matrix.samples import unfold
+from kronfit.linalg import unfold
+from kronfit.linalg.blas import matmul, outer
+from kronfit.linalg.symmetric import invert
+from kronfit.matrix.samples.chunked import Parts, Samples
 from kronfit.matrix.samples.means import Design
-from kronfit.matrix.samples.source import Parts, Samples
 
 MOST_MISSING = 10_000  # in one sample; the work grows with the cube of this number
 _BATCH_ENTRIES = 1 << 20
@@ -88,10 +89,7 @@ def _inverted(matrices: Array) -> tuple[Array, Array]:
         return np.linalg.inv(matrices), 2 * np.log(roots.diagonal(0, 1, 2)).sum(axis=1)
     inverses, logdets = np.empty_like(matrices), np.empty(len(matrices))
     for i, matrix in enumerate(matrices):
-        if (root := unfold.cholesky(matrix.T)) is None:
-            raise np.linalg.LinAlgError("the precision of the missing entries is singular")
-        logdets[i] = 2 * np.log(root.diagonal()).sum()
-        inverses[i] = unfold.mirrored(routine("potri")(root, lower=1, overwrite_c=1)[0])
+        inverses[i], logdets[i] = invert(matrix.T.copy("F"))
     return inverses, logdets
 
 
@@ -118,9 +116,8 @@ def survey(samples: Samples, design: Design) -> Survey:
 
     def pooled(cells: Array) -> Array:
         grid = cells.reshape(*shape, -1)
-        return np.broadcast_to(grid.sum(design.tied, keepdims=True), grid.shape).reshape(
-            cells.shape
-        )
+        totals = grid.sum(design.tied, keepdims=True)
+        return np.broadcast_to(totals, grid.shape).reshape(cells.shape)
 
     coefficients = np.zeros((r, size))
     if r:

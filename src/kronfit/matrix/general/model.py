@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from kronfit.arrays import Array
+from kronfit.linalg import unfold
 from kronfit.linalg.blas import along, matmul
 from kronfit.matrix.general.factors import Identity
 from kronfit.matrix.general.likelihood import Law
-from kronfit.matrix.samples import unfold
+from kronfit.matrix.samples.chunked import Parts, Samples
 from kronfit.matrix.samples.means import Design
 from kronfit.matrix.samples.residuals import tie
-from kronfit.matrix.samples.source import Parts, Samples
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,15 @@ class Point:
         sizes = [*(f.size for f in self.factors), 1, 0 if self.shift is None else self.shift.size]
         ends = np.cumsum([0, *sizes])
         return [slice(a, b) for a, b in pairwise(ends)]
+
+    @cached_property
+    def noise(self) -> float:
+        """The relative rounding error of a whitened entry."""
+        growth = prod(
+            float((unfold.row_squares(f.root) * unfold.row_squares(f.whitener.T)).mean())
+            for f in self.factors
+        )
+        return 2e-16 * growth**0.5
 
     def reach(self, step: Array) -> float:
         parts = [step[block] for block in self.blocks]
@@ -66,11 +75,8 @@ class Model:
     weight: float = 0.0
     target: Sequence[Array] = ()
 
-    def law(self, point: Point) -> Law:
-        return Law(point.whiteners, self.df)
-
     def at(self, point: Point) -> Value:
-        samples, shape, law = self.samples, self.samples.axes.shape, self.law(point)
+        samples, shape, law = self.samples, self.samples.axes.shape, Law(point.whiteners, self.df)
         loglik, pull, *sums = samples.add_up(
             _sums, self.design, self.coefficients, point.shift, law
         )
@@ -130,14 +136,6 @@ class Model:
         level = float((matmul(change, covariance) * change).sum()) / len(change)
         factors = (*point.factors[:k], new, *point.factors[k + 1 :])
         return replace(point, factors=factors, log_scale=point.log_scale + log(level))
-
-    def noise(self, point: Point) -> float:
-        """The relative rounding error of a whitened entry."""
-        growth = prod(
-            float((unfold.row_squares(f.root) * unfold.row_squares(f.whitener.T)).mean())
-            for f in point.factors
-        )
-        return 2e-16 * growth**0.5
 
 
 def _sums(

@@ -3,16 +3,18 @@
 from dataclasses import replace
 from functools import partial
 from math import inf
+from typing import Any
 
 import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
-from kronfit.matrix.general import fitting as general
 from kronfit.matrix.general.ascent import ascend
+from kronfit.matrix.general.fitting import Data, start
+from kronfit.matrix.general.likelihood import Law
+from kronfit.matrix.samples.chunked import Axes, Samples
 from kronfit.matrix.samples.means import Design
-from kronfit.matrix.samples.source import Axes, Samples
 from kronfit.parallel import seeded_map
 
 WEIGHTS = (1.0, 0.85, 0.7, 0.5, 0.35, 0.2, 0.1, 0.05, 0.02, 0.01, 3e-3, 1e-3, 1e-4, 1e-5, 1e-6)
@@ -20,7 +22,7 @@ FOLDS = 5
 _CELLS_HELD_OUT = 200
 
 
-def _independent_residuals(data: general.Data, df: float) -> Array:
+def _independent_residuals(data: Data, df: float) -> Array:
     samples, design = data.samples, data.design
     require_memory(32 * samples.values.size, "Cross-validation", "Give shrinkage as a number.")
     residuals = data.residuals
@@ -32,12 +34,7 @@ def _independent_residuals(data: general.Data, df: float) -> Array:
 
 
 def _scores(
-    residuals: Array,
-    axes: Axes,
-    structure: tuple[str, ...],
-    df: float,
-    held_out: Array,
-    _: np.random.Generator,
+    residuals: Array, axes: Axes, structure: tuple[str, ...], df: float, held_out: Array, _: Any
 ) -> Array:
     """The log density of what is held out, for each weight until that clearly gets worse."""
     if len(residuals) > 1:
@@ -46,14 +43,14 @@ def _scores(
         train, test = residuals.copy(), residuals
         train[0, held_out] = np.nan
         known, df = train, inf
-    data = general.Data.of(Samples(train.reshape(-1, *axes.shape), axes), Design("zero", 0))
+    data = Data(Samples(train.reshape(-1, *axes.shape), axes), Design("zero", 0), structure)
     scores = np.full(len(WEIGHTS), -inf)
     if not data.variances.any():
         return np.zeros(len(WEIGHTS))
-    model, point = general.start(data, structure, df, WEIGHTS[0])
+    model, point = start(data, df, WEIGHTS[0])
     for i, weight in enumerate(WEIGHTS):
-        state = ascend(replace(model, weight=weight), point, 1e-3 * weight**0.5, 200)
-        point, law = state.point, model.law(state.point)
+        point = ascend(replace(model, weight=weight), point, 1e-3 * weight**0.5, 200).point
+        law = Law(point.whiteners, df)
         scores[i] = law.terms(test.copy()).logpdf.sum()
         if known is not None:
             scores[i] -= law.terms(known.copy()).logpdf.sum()
@@ -62,9 +59,7 @@ def _scores(
     return scores
 
 
-def choose_weight(
-    data: general.Data, structure: tuple[str, ...], df: float, rng: np.random.Generator
-) -> tuple[float, Array]:
+def choose_weight(data: Data, df: float, rng: np.random.Generator) -> tuple[float, Array]:
     """The best weight, and each weight with its held-out log-likelihood.
 
     Samples are held out where there are at least two, and otherwise cells of the only one.
@@ -77,7 +72,7 @@ def choose_weight(
         if len(cells) < 2:
             raise InputError("There is too little to cross-validate. Give shrinkage as a number.")
         folds = [part[:_CELLS_HELD_OUT] for part in np.array_split(cells, min(FOLDS, len(cells)))]
-    score = partial(_scores, residuals, data.samples.axes, structure, df)
+    score = partial(_scores, residuals, data.samples.axes, data.structure, df)
     totals = np.sum(seeded_map(score, folds, title="Cross-validating"), axis=0)
     table = np.column_stack([WEIGHTS, totals])
     return WEIGHTS[int(np.argmax(totals))], table[np.isfinite(totals)]

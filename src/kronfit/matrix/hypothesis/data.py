@@ -12,11 +12,14 @@ import scipy.linalg
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
-from kronfit.matrix.existence.judge import Finding, find_dependence, judge
+from kronfit.matrix.existence import square_pair
+from kronfit.matrix.existence.judge import judge
+from kronfit.matrix.existence.witness import Finding, find_dependence
 from kronfit.matrix.hypothesis.subsets import Blocks, NoTestError
+from kronfit.matrix.samples.chunked import Axes, Samples
 from kronfit.matrix.samples.means import Design, design_for
 from kronfit.matrix.samples.residuals import Residuals, residuals_of
-from kronfit.matrix.samples.source import Axes, Samples, read_samples
+from kronfit.matrix.samples.source import read_samples
 from kronfit.matrix.theory.verdict import Verdict
 from kronfit.text import option
 
@@ -123,7 +126,7 @@ class Data:
         """An axis, combinations of its levels that vanish, and a sentence about them."""
         fitted, found = self.fitted, Finding(Verdict.UNIQUE)
         if not structured:
-            if _regular_pair(fitted):
+            if square_pair.is_regular(fitted):  # the full verdict is slow on its many maximisers
                 return None
             found = judge(fitted, 1e-8, None, np.random.default_rng(0))
             if found.verdict not in (Verdict.UNBOUNDED, Verdict.UNDECIDED):
@@ -146,19 +149,6 @@ class Data:
                 "is unbounded. Test the rows or the columns outside that block."
             )
         return *dependent, words
-
-
-def _regular_pair(fitted: Residuals) -> bool:
-    """Two square matrices with an invertible combination have a bounded likelihood.
-
-    That is quick to see, where the full verdict would spend long on their many maximisers.
-    """
-    if fitted.count != 2 or len(fitted.dims) != 2 or fitted.dims[0] != fitted.dims[1]:
-        return False
-    first, second = fitted.gathered()
-    sizes = scipy.linalg.svdvals(first + math.e * second)
-    noise = fitted.rounding * math.sqrt(1 + fitted.offsets.max())
-    return bool(sizes[-1] > 100 * noise * sizes[0])
 
 
 def read_data(Y: Any, mean: Any, sample: Any = None, axes: Any = None, value: Any = None) -> Data:

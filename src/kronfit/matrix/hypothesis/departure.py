@@ -9,6 +9,7 @@ from scipy.sparse.linalg import LinearOperator, eigsh
 
 from kronfit.arrays import Array
 from kronfit.limits import require_memory
+from kronfit.linalg import unfold
 from kronfit.linalg.blas import along, eigh, inner, matmul
 from kronfit.matrix.hypothesis.engine import triangle
 from kronfit.matrix.hypothesis.montecarlo import compress
@@ -81,14 +82,11 @@ def _nearest(samples: Array) -> float:
     factors = [np.eye(size) / math.sqrt(size) for size in samples.shape[1:]]
     previous = 0.0
     for _ in range(500):
-        for axis, size in enumerate(samples.shape[1:]):
+        for axis in range(len(factors)):
             weighted = samples
             for other, factor in enumerate(factors):
                 weighted = weighted if other == axis else along(factor, weighted, other + 1)
-            left, right = (
-                np.moveaxis(a, axis + 1, 0).reshape(size, -1) for a in (weighted, samples)
-            )
-            best = matmul(left, right.T)
+            best = unfold.cross(weighted, samples, axis + 1)
             squares = inner(best, best)
             factors[axis] = best / math.sqrt(squares)
         if squares - previous <= 1e-12 * squares:

@@ -9,14 +9,18 @@ Matrices are small and many, so this uses NumPy's stacked products, on the one t
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 
 import numpy as np
 
 from kronfit.arrays import Array
+from kronfit.matrix.existence import square_pair
+from kronfit.matrix.existence.castling import null_spaces
+from kronfit.matrix.general.factors import KERNELS
 from kronfit.matrix.hypothesis.structures import UNSTRUCTURED, Structure
+from kronfit.matrix.theory.thresholds import castlings
 
 MAX_STEPS = 20_000
 SMALL = 16  # up to this length of axis, NumPy's overhead matters more than the arithmetic
@@ -42,25 +46,11 @@ class Fit:
         return 1.0 if self.shrink is None else self.shrink
 
 
-def castlings(
-    shape: Sequence[int], samples: int, structures: Sequence[Structure]
-) -> Iterator[tuple[int, int, int]]:
-    """The exact reductions that apply, as (axis, its size, the number of vectors along it).
-
-    Castling replaces the size by vectors - size, and inverts every other factor, which would not
-    leave an AR(1) factor AR(1). A size of 0 ends it: the other factors then have no effect.
-    """
-    sizes = list(shape)
-    free = [axis for axis, structure in enumerate(structures) if structure == UNSTRUCTURED]
-    while free and all(structure.kind != "ar1" for structure in structures):
-        axis = max(free, key=sizes.__getitem__)
-        size = sizes[axis]
-        if size == 0 or 2 * size <= (vectors := samples * math.prod(sizes) // size):
-            return
-        yield axis, size, vectors
-        if size >= vectors:
-            return
-        sizes[axis] = vectors - size
+def castling_axes(structures: Sequence[Structure]) -> list[int]:
+    """Castling inverts the other axes' factors, which would not leave an AR(1) factor AR(1)."""
+    if any(structure.kind == "ar1" for structure in structures):
+        return []
+    return [axis for axis, structure in enumerate(structures) if structure == UNSTRUCTURED]
 
 
 def fit(
@@ -80,20 +70,22 @@ def fit(
     with np.errstate(all="ignore"):
         if not castle:
             return _flip_flop(batch, structures, tolerance, resume, steps)
-        for axis, size, vectors in castlings(batch.shape[2:], batch.shape[1], structures):
+        count, samples, *shape = batch.shape
+        for axis, size, vectors in castlings(shape, samples, castling_axes(structures)):
             if size > vectors:
-                missing = np.full(len(batch), np.nan)
+                missing = np.full(count, np.nan)
                 return Fit(missing, missing, lambda: batch, 0.0)
-            logdet, smaller = _castle(batch, axis + 2, vectors)
-            offset, weight = logdet / size - math.log(vectors), (vectors - size) / size
+            gram, smaller = _castle(batch, axis + 2, vectors)
+            offset, weight = gram / size - math.log(vectors), (vectors - size) / size
             if not weight:
                 return Fit(offset, offset, lambda: batch, 0.0)
             inner = fit(smaller, structures, tolerance, steps=steps)
             level = offset + weight * (inner.level + math.log(vectors))
             return Fit(level, level, inner.white, weight * inner.scale)
-        free = [(m, s) for m, s in zip(batch.shape[2:], structures, strict=True) if m > 1]
-        if batch.shape[1] == 2 and len(free) == 2 and set(free) == {(free[0][0], UNSTRUCTURED)}:
-            return _square_pair(batch.reshape(len(batch), 2, free[0][0], -1))
+        free = [(m, s) for m, s in zip(shape, structures, strict=True) if m > 1]
+        if samples == 2 and len(free) == 2 and set(free) == {(free[0][0], UNSTRUCTURED)}:
+            level, white = square_pair.maxima(batch.reshape(count, 2, free[0][0], -1))
+            return Fit(level, level, lambda: white, 1.0)
         return _flip_flop(batch, structures, tolerance, resume, steps)
 
 
@@ -135,22 +127,9 @@ def _castle(batch: Array, axis: int, vectors: int) -> tuple[Array, Array]:
     tall = turned.reshape(len(batch), vectors, size)
     if size == vectors:
         return 2 * np.linalg.slogdet(tall).logabsdet, batch
-    basis, upper = np.linalg.qr(tall, mode="complete")
-    logdet = 2 * np.log(np.abs(np.diagonal(upper, axis1=1, axis2=2))).sum(axis=1)
-    return logdet, np.moveaxis(basis[..., size:].reshape(*turned.shape[:-1], -1), -1, axis)
-
-
-def _square_pair(batch: Array) -> Fit:
-    """Two square matrices, where flip-flop crawls: they split along the pencil's eigenvectors."""
-    size = batch.shape[-1]
-    # Any rotation of the pair has the same fit, and this one leaves the first invertible.
-    cos, sin = math.cos(1), math.sin(1)
-    first, second = cos * batch[:, 0] + sin * batch[:, 1], cos * batch[:, 1] - sin * batch[:, 0]
-    values = np.linalg.eigvals(np.linalg.solve(first, second))
-    norms = 1 + np.abs(values) ** 2
-    level = 2 * np.linalg.slogdet(first).logabsdet / size + np.log(norms / (2 * size)).mean(axis=1)
-    blocks = np.stack([np.ones_like(values), values], axis=1) / np.sqrt(norms)[:, None]
-    return Fit(level, level, lambda: np.concatenate([blocks.real, blocks.imag], axis=2), 1.0)
+    null, pivots = null_spaces(tall)
+    logdet = 2 * np.log(np.abs(pivots)).sum(axis=1)
+    return logdet, np.moveaxis(null.reshape(*turned.shape[:-1], -1), -1, axis)
 
 
 def _flip_flop(
@@ -185,11 +164,8 @@ def _flip_flop(
         if step >= steps:
             # Near an unattained maximum the falls shrink as 1 / step^2.
             near = newer * step * batch[0].size < 0.1
-            rest, done = (
-                np.where(done, rest, np.where(near, newer * step, np.nan)),
-                np.ones_like(done),
-            )
-        if done.all():
+            rest = np.where(done, rest, np.where(near, newer * step, np.nan))
+        if step >= steps or done.all():
             finished.append((state, state.level - rest))
             break
         if 2 * done.sum() >= len(done):
@@ -212,7 +188,7 @@ class _State:
     def start(cls, batch: Array, structures: Sequence[Structure]) -> "_State":
         count = len(batch)
         roots = [
-            np.tile(np.eye(size), (count, 1, 1)) if structure.kind in ("cs", "ar1") else None
+            np.tile(np.eye(size), (count, 1, 1)) if structure.kind in KERNELS else None
             for size, structure in zip(batch.shape[2:], structures, strict=True)
         ]
         data = np.ascontiguousarray(np.moveaxis(batch, 1, -2))
@@ -261,7 +237,7 @@ class _State:
             root = _root(fibres, precise) / math.sqrt(vectors)
             if (old := self.roots[axis]) is not None:
                 whole = old @ root
-                self.roots[axis] = new = _cholesky(structure.closest(whole @ whole.mT))
+                self.roots[axis] = new = _cholesky_or_nan(structure.closest(whole @ whole.mT))
                 root = _invert_lower(old) @ new
             pivots = np.abs(np.diagonal(root, axis1=1, axis2=2))
         fall = -2 * np.log(pivots).mean(axis=1)
@@ -306,14 +282,14 @@ def triangle(tall: Array) -> Array:
     return np.asarray(np.linalg.qr(tall, mode="r"))
 
 
-def _cholesky(stack: Array) -> Array:
+def _cholesky_or_nan(stack: Array) -> Array:
     """NaN for the matrices that are not positive definite, where NumPy refuses the whole stack."""
     try:
         return np.linalg.cholesky(stack)
     except np.linalg.LinAlgError:
         if len(stack) == 1:
             return np.full_like(stack, np.nan)
-        return np.concatenate([_cholesky(part) for part in np.array_split(stack, 2)])
+        return np.concatenate([_cholesky_or_nan(part) for part in np.array_split(stack, 2)])
 
 
 def _invert_lower(lower: Array) -> Array:

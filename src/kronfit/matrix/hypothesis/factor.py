@@ -17,7 +17,7 @@ from kronfit.matrix.general.factors import parameter_count, positions
 from kronfit.matrix.hypothesis.data import Data, read_data
 from kronfit.matrix.hypothesis.engine import drop_in_level, fit, one_structured
 from kronfit.matrix.hypothesis.montecarlo import Draw, MonteCarloTest, draw_white
-from kronfit.matrix.hypothesis.structures import NESTED, UNSTRUCTURED, Structure
+from kronfit.matrix.hypothesis.structures import UNSTRUCTURED, Structure
 from kronfit.matrix.hypothesis.subsets import (
     Blocks,
     NoTestError,
@@ -26,8 +26,8 @@ from kronfit.matrix.hypothesis.subsets import (
     informative,
     largest_blocks,
 )
+from kronfit.matrix.samples.chunked import Axes
 from kronfit.matrix.samples.means import Design
-from kronfit.matrix.samples.source import Axes
 from kronfit.results import TestResult, check_simulations
 from kronfit.text import option
 
@@ -126,8 +126,8 @@ test_factor.__test__ = False  # type: ignore[attr-defined]
 
 def require_nested(null: str, alternative: str, size: int) -> None:
     one_of("null", null, NULLS)
-    one_of("alternative", alternative, NESTED)
-    if null not in NESTED[alternative]:
+    one_of("alternative", alternative, (*NULLS, "unstructured"))
+    if null == alternative or (null != "identity" and alternative != "unstructured"):
         raise InputError(
             f"The structure {null!r} is not a special case of {alternative!r}, so there is no "
             "likelihood-ratio test between them. Compare the AIC of two kf.mle fits."
@@ -212,9 +212,7 @@ class Ratio:
         for _ in range(REWEIGHTINGS):
             weighted = np.moveaxis(np.moveaxis(groups, 1, -1) / np.sqrt(variances), -1, 1)
             fitted = fit(weighted, structures, 1e-5, castle=False)
-            variances = variances * (fitted.white() ** 2).reshape(len(groups), data.n, -1).mean(
-                (0, 2)
-            )
+            variances *= (fitted.white() ** 2).reshape(len(groups), data.n, -1).mean((0, 2))
             variances = np.maximum(variances / variances.mean(), 1e-6)
         # Taking out the mean has mixed the samples, and so evened out their scales.
         leverage = (data.basis**2).sum(axis=1)

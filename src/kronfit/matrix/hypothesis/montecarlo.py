@@ -85,7 +85,7 @@ class MonteCarloTest:
     `statistic(batch, accuracy)` takes data sets of the shape of one group.
     """
 
-    statistic: Callable[[Array, float], Array]
+    statistic: Callable[..., Array]
     blocks: Blocks
     dof: int
 
@@ -114,7 +114,7 @@ class MonteCarloTest:
         cells = math.prod(shape)
         rows = self.dof if draw else min(self.dof, cells)
         return simulate(
-            partial(_roughly, self.statistic, accuracy_for(simulations)),
+            partial(self.statistic, accuracy=accuracy_for(simulations)),
             draw or partial(draw_white, self.dof, shape),
             rows * cells,
             (check_simulations(simulations) + 1) * len(self.blocks.groups) - 1,
@@ -134,22 +134,11 @@ class MonteCarloTest:
         notes += self.blocks.notes()
         if failed := int(np.isnan(law).sum()):
             notes += (f"{failed} simulated fits did not converge, and count against rejection.",)
-        details = rest.pop("details", {})
         if self.blocks.block != self.blocks.shape:
-            details = {
+            rest["details"] = {
                 "subset_shape": self.blocks.block,
                 "subsets": len(self.blocks.every()),
-            } | details
+            }
         return TestResult(
-            observed,
-            pvalue,
-            mc_error=error,
-            simulations=len(law),
-            notes=notes,
-            details=details,
-            **rest,
+            observed, pvalue, mc_error=error, simulations=len(law), notes=notes, **rest
         )
-
-
-def _roughly(statistic: Callable[[Array, float], Array], accuracy: float, batch: Array) -> Array:
-    return statistic(batch, accuracy)

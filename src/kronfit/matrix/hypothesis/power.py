@@ -92,10 +92,8 @@ def power(
     if test == "factor":
         require_nested(null, alternative, shape[at])
         ratio = Ratio.largest(shape, n, dof, at, null, alternative, tuple(range(shape[at])))
-        exact, name = (
-            ratio.test(),
-            f"likelihood ratio on axis {at + 1}, {null} against {alternative}",
-        )
+        exact = ratio.test()
+        name = f"likelihood ratio on axis {at + 1}, {null} against {alternative}"
         resampled = None if ratio.pivotal else partial(_factor_pvalue, ratio)
     elif test == "separability":
         separability.require_axes(shape)

@@ -17,7 +17,7 @@ from kronfit.matrix.hypothesis.engine import fit
 from kronfit.matrix.hypothesis.montecarlo import MonteCarloTest
 from kronfit.matrix.hypothesis.structures import DIAGONAL, UNSTRUCTURED
 from kronfit.matrix.hypothesis.subsets import Blocks, NoTestError, by
-from kronfit.matrix.samples.source import numeric
+from kronfit.matrix.samples.chunked import numeric
 from kronfit.results import TestResult
 
 METHOD = "Likelihood-ratio test of row and column dependence in one matrix, exact Monte Carlo"

@@ -1,19 +1,13 @@
 """The structures that a test can put on one factor, each fitted to a whole batch at once."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from kronfit.arrays import Array
+from kronfit.kernels import AR1, CompoundSymmetric
 
-# The structures that each one contains.
-NESTED = {
-    "identity": (),
-    "diagonal": ("identity",),
-    "cs": ("identity",),
-    "ar1": ("identity",),
-    "unstructured": ("identity", "diagonal", "cs", "ar1"),
-}
 _GRID = np.linspace(-1, 1, 33)
 
 
@@ -31,10 +25,9 @@ class Structure:
         """The most likely "cs" or "ar1" covariance for each of a stack of sample covariances."""
         if self.kind == "ar1":
             return _autoregressive(scatter, np.array(self.times))
-        size = scatter.shape[-1]
-        common = scatter.sum(axis=(1, 2))[:, None, None] / size
-        rest = (np.einsum("bii->b", scatter)[:, None, None] - common) / (size - 1)
-        return rest * np.eye(size) + (common - rest) / size
+        size, trace = scatter.shape[-1], np.einsum("bii->b", scatter)[:, None, None]
+        rho: Any = (scatter.sum(axis=(1, 2), keepdims=True) / trace - 1) / (size - 1)
+        return trace / size * CompoundSymmetric().evaluate(np.eye(size, dtype=bool), {"rho": rho})
 
 
 IDENTITY, DIAGONAL, UNSTRUCTURED = map(Structure, ("identity", "diagonal", "unstructured"))
@@ -45,7 +38,7 @@ def _autoregressive(scatter: Array, times: Array) -> Array:
     order = np.argsort(times)
     before, after = order[:-1], order[1:]
     steps = np.diff(times[order])
-    signed = bool((steps == np.round(steps)).all() and (steps % 2 == 1).any())
+    signed = AR1().parameters(times[order, None])[0].low < 0
     unit = 1.0 if signed else steps.min()
     gaps, which, counts = np.unique(steps / unit, return_inverse=True, return_counts=True)
     member = np.eye(len(gaps))[which]
@@ -55,16 +48,16 @@ def _autoregressive(scatter: Array, times: Array) -> Array:
     )
     first = scatter[:, order[0], order[0], None]
     rows = np.arange(len(scatter))
-    centre, reach = np.zeros(len(scatter)), 14.0
-    while reach > 1e-6:
-        grid = centre[:, None] + reach * _GRID
+    centre, radius = np.zeros(len(scatter)), 14.0
+    while radius > 1e-6:
+        grid = centre[:, None] + radius * _GRID
         rho = np.tanh(np.clip(grid, -14, 14))
         rho = rho if signed else np.abs(rho)
         decay = rho[..., None] if gaps[-1] == 1 else rho[..., None] ** gaps
         fresh = 1 - decay**2
         total = first + ((late - decay * (2 * cross - decay * early)) / fresh).sum(axis=2)
         best = np.argmin(len(times) * np.log(total) + (np.log(fresh) * counts).sum(axis=2), axis=1)
-        centre, reach = grid[rows, best], reach / 16
+        centre, radius = grid[rows, best], radius / 16
     lags = np.abs(np.subtract.outer(times, times)) / unit
     lags = np.round(lags) if signed else lags
     return (total[rows, best] / len(times))[:, None, None] * rho[rows, best, None, None] ** lags

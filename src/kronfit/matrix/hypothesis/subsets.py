@@ -11,9 +11,9 @@ import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.errors import KronfitError
-from kronfit.matrix.hypothesis.engine import castlings, one_structured
+from kronfit.matrix.hypothesis.engine import castling_axes, one_structured
 from kronfit.matrix.hypothesis.structures import IDENTITY, UNSTRUCTURED
-from kronfit.matrix.theory.thresholds import zero_mean_verdict
+from kronfit.matrix.theory.thresholds import castlings, zero_mean_verdict
 from kronfit.matrix.theory.verdict import Verdict
 
 Shape = tuple[int, ...]
@@ -94,7 +94,9 @@ def informative(shape: Shape, dof: int, axis: int | None) -> bool:
         structures = [UNSTRUCTURED] * len(shape)
     else:
         structures = one_structured(len(shape), axis, IDENTITY)
-    return all(size < vectors for _, size, vectors in castlings(shape, dof, structures))
+    return all(
+        size < vectors for _, size, vectors in castlings(shape, dof, castling_axes(structures))
+    )
 
 
 def largest_blocks(shape: Shape, dof: int, axis: int | None = None) -> Blocks:

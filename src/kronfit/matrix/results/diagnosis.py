@@ -6,14 +6,11 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from kronfit.matrix.existence.judge import Finding, loglik_of
-from kronfit.matrix.existence.witness import Witness
+from kronfit.matrix.existence.witness import Finding, Witness
 from kronfit.matrix.general.fitting import Data
 from kronfit.matrix.theory.thresholds import sample_size, steps_defined_from
 from kronfit.matrix.theory.verdict import Verdict
 from kronfit.text import option
-
-_SOUND = (Verdict.UNIQUE, Verdict.LOCAL, Verdict.PENALISED)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,8 +30,7 @@ class Diagnosis:
             lines += ["What would help:", *(f"  - {line}" for line in self.advice)]
         return "\n".join(lines)
 
-    def __repr__(self) -> str:
-        return str(self)
+    __repr__ = __str__
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -47,13 +43,12 @@ class Diagnosis:
         }
 
 
-def explain(
-    found: Finding, data: Data, structure: tuple[str, ...], loglik: float | None = None
-) -> Diagnosis:
+def explain(found: Finding, data: Data) -> Diagnosis:
+    loglik, structure = None, data.structure
     if found.verdict in (Verdict.UNIQUE, Verdict.NONUNIQUE):
         assert data.residuals is not None and found.descent is not None
-        loglik = loglik_of(data.residuals, found.descent.objective)
-    if found.verdict in _SOUND:
+        loglik = data.residuals.loglik(found.descent.objective)
+    if found.verdict is Verdict.UNIQUE:
         return Diagnosis(found.verdict, None, found.dimension, loglik, (), ())
     axes, n = data.samples.axes, data.samples.n
     lost = 0 if data.design.tied else data.design.rank

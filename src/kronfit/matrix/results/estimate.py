@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from math import inf, log, nan, prod
+from math import inf, prod
 from os import PathLike
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,15 +12,17 @@ from kronfit.arguments import whole_number
 from kronfit.arrays import Array, Seed, generator_from
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
+from kronfit.linalg import unfold
 from kronfit.linalg.blas import matmul
 from kronfit.matrix.general import missing
-from kronfit.matrix.general.factors import parameter_count
 from kronfit.matrix.general.likelihood import Law
-from kronfit.matrix.samples import unfold
+from kronfit.matrix.results.record import EstimateRecord
+from kronfit.matrix.results.summary import summary
+from kronfit.matrix.samples.chunked import Samples
 from kronfit.matrix.samples.means import covariate_rows
 from kronfit.matrix.samples.residuals import check_magnitudes
-from kronfit.matrix.samples.source import Axes, Samples, read_samples
-from kronfit.matrix.theory.verdict import Verdict
+from kronfit.matrix.samples.source import read_samples
+from kronfit.text import plain
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,64 +38,12 @@ class Imputation(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Estimate:
+class Estimate(EstimateRecord):
     """Cov(Y[i].ravel()) = variance * kron(*factors), where each factor has mean diagonal 1.
 
     The methods that take samples also take `at=`, the groups or covariates of those samples if
     the mean has any, and `sample=` and `value=` for a long table.
     """
-
-    axes: Axes
-    n: int
-    verdict: Verdict
-    loglik: float
-    #: Lower Cholesky factors of `factors`, and the multiplier of the scale matrix.
-    roots: tuple[Array, ...]
-    scale: float
-    structure: tuple[str, ...]
-    #: "zero", "free", "constant", "groups" or "regression", with one flat row for each term.
-    mean_model: str
-    coefficients: Array
-    terms: Array | None
-    mean_parameters: int
-    #: The log-likelihood and the whitened residual after each iteration.
-    trace: Array
-    rho: tuple[float, ...]
-    inflation: tuple[float, ...]
-    df: float = inf
-    df_estimated: bool = False
-    df_variance: float = 0.0
-    scale_slope: float = 0.0
-    shrinkage: float = 0.0
-    #: Each weight that cross-validation tried, and its held-out log-likelihood.
-    cv: Array | None = None
-    dimension: int | None = None
-    n_missing: int = 0
-    observed: tuple[Array, ...] | None = None
-    notes: tuple[str, ...] = ()
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.axes.shape
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return self.axes.names
-
-    @property
-    def labels(self) -> tuple[Array | None, ...]:
-        return self.axes.labels
-
-    @property
-    def residual(self) -> float:
-        """How far the whitened covariances are from what they are at a maximum."""
-        return float(self.trace[-1, 1])
-
-    @property
-    def variance(self) -> float:
-        if self.df == inf:
-            return self.scale
-        return self.scale * self.df / (self.df - 2) if self.df > 2 else inf
 
     @cached_property
     def factors(self) -> tuple[Any, ...]:
@@ -122,20 +72,6 @@ class Estimate:
         pairs = zip(self.names, self.labels, strict=True)
         labels = {name: list(x) for name, x in pairs if x is not None and len({*x}) == len(x)}
         return Kronecker(factors, self.variance, labels)
-
-    @property
-    def n_parameters(self) -> int:
-        factors = sum(map(parameter_count, self.structure, self.shape))
-        return self.mean_parameters + factors + 1 + self.df_estimated
-
-    @property
-    def aic(self) -> float:
-        """NaN for a penalised fit, whose parameters cannot be counted."""
-        return nan if self.shrinkage else 2 * self.n_parameters - 2 * self.loglik
-
-    @property
-    def bic(self) -> float:
-        return self.aic + (log(self.n) - 2) * self.n_parameters
 
     @cached_property
     def params(self) -> "pd.DataFrame":
@@ -173,12 +109,12 @@ class Estimate:
         samples, residuals, _ = self._residuals(Y, **how)
         if np.isnan(residuals).any():
             raise InputError("Y has missing entries. Fill them first, as with `impute`.")
-        return self._per_cell(samples, self._spread.terms(residuals).whitened)
+        return self._per_cell(samples, self._normal.terms(residuals).whitened)
 
     def mahalanobis(self, Y: Any, **how: Any) -> Any:
         """Each sample's distance from its mean (not squared), over the entries that it has."""
         samples, residuals, _ = self._residuals(Y, **how)
-        z = self._spread.terms(residuals).whitened.reshape(samples.n, -1)
+        z = self._normal.terms(residuals).whitened.reshape(samples.n, -1)
         return self._per_sample(samples, np.sqrt(unfold.row_squares(z)))
 
     def logpdf(self, Y: Any, **how: Any) -> Any:
@@ -193,14 +129,12 @@ class Estimate:
             raise InputError("Missing entries can be imputed under the normal law only.")
         samples, residuals, means = self._residuals(Y, **how)
         gaps = np.isnan(residuals)
-        variances = missing.complete(residuals, self._spread.whiteners).variances
+        variances = missing.complete(residuals, self._normal.whiteners).variances
         values = np.where(gaps, residuals + means, samples.values.reshape(gaps.shape))
         return Imputation(self._per_cell(samples, values), self._per_cell(samples, variances))
 
     def summary(self) -> str:
-        from kronfit.matrix.results.summary import summary
-
-        return summary(self)
+        return summary(self, self.params)
 
     def __repr__(self) -> str:
         shape = " x ".join(map(str, self.shape))
@@ -208,21 +142,17 @@ class Estimate:
 
     def to_dict(self) -> dict[str, Any]:
         """The results as JSON values; what is infinite or unknown is None."""
-        from kronfit.matrix.results.summary import as_dict
-
-        return as_dict(self)
-
-    def to_state(self) -> tuple[dict[str, Any], dict[str, Array]]:
-        """Everything, as JSON values and plain arrays."""
-        from kronfit.matrix.results.state import to_state
-
-        return to_state(self)
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any], arrays: dict[str, Array]) -> "Estimate":
-        from kronfit.matrix.results.state import from_state
-
-        return from_state(state, arrays)
+        names = "n", "loglik", "aic", "bic", "n_parameters", "variance", "scale", "df", "shrinkage"
+        counts = "dimension", "n_missing", "residual", "mean_model"
+        lists = "shape", "names", "structure", "notes", "labels", "terms"
+        shape = self.shape if self.terms is None else (-1, *self.shape)
+        return {
+            "verdict": str(self.verdict),
+            **{name: plain(getattr(self, name)) for name in (*names, *counts, *lists)},
+            "mean": self.coefficients.reshape(shape).tolist(),
+            "factors": [np.asarray(factor).tolist() for factor in self.factors],
+            "params": plain(self.params.to_dict("records")),
+        }
 
     def save(self, path: str | PathLike[str]) -> None:
         from kronfit.io.archive import save
@@ -236,7 +166,8 @@ class Estimate:
         return plot(self, kind, **options)
 
     @cached_property
-    def _spread(self) -> Law:
+    def _normal(self) -> Law:
+        """The normal law with the fitted covariance, or the scale matrix if there is none."""
         return Law.of(self.roots, self.variance if self.variance < inf else self.scale)
 
     def _means(self, n: int, at: Any) -> Array:

@@ -6,7 +6,6 @@ a covariance matrix from as many vectors as there are fibres along its axis.
 
 from dataclasses import dataclass
 from math import exp, inf, nan, prod
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -16,10 +15,8 @@ from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.linalg.blas import inner, matmul
 from kronfit.matrix.general.factors import FREE_VARIANCES, KERNELS, Parametric, positions
+from kronfit.matrix.results.record import EstimateRecord
 from kronfit.matrix.theory.verdict import Verdict
-
-if TYPE_CHECKING:
-    from kronfit.matrix.results.estimate import Estimate
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,7 @@ class _Axis:
     structure: str
 
     @classmethod
-    def of(cls, fit: "Estimate", k: int) -> "_Axis":
+    def of(cls, fit: EstimateRecord, k: int) -> "_Axis":
         m, name = fit.shape[k], fit.structure[k]
         shares = np.ones((m, m)) if fit.observed is None else fit.observed[k]
         fibres = _entries(fit) / (m * fit.inflation[k]) * np.where(shares > 0, shares, nan)
@@ -76,16 +73,16 @@ class _Axis:
         return max(self._joint().sum() / m**2 - 2 / (m * self.fibres.diagonal().mean()), 0.0)
 
 
-def _freedom(fit: "Estimate") -> float:
+def _freedom(fit: EstimateRecord) -> float:
     """The residual degrees of freedom of one cell, per share of its entries that is observed."""
     return fit.n - fit.mean_parameters / (prod(fit.shape) * _seen(fit))
 
 
-def _seen(fit: "Estimate") -> float:
+def _seen(fit: EstimateRecord) -> float:
     return 1 - fit.n_missing / (fit.n * prod(fit.shape))
 
 
-def _entries(fit: "Estimate") -> float:
+def _entries(fit: EstimateRecord) -> float:
     sound = fit.verdict in (Verdict.UNIQUE, Verdict.LOCAL) and _freedom(fit) > 0
     return _freedom(fit) * prod(fit.shape) if sound else nan
 
@@ -94,7 +91,7 @@ def _quantile(level: float) -> float:
     return float(ndtri((1 + number("level", level, 0, 1)) / 2))
 
 
-def parameters(fit: "Estimate", level: float) -> pd.DataFrame:
+def parameters(fit: EstimateRecord, level: float) -> pd.DataFrame:
     z = _quantile(level)
     rows: list[tuple[object, ...]] = []
 
@@ -129,7 +126,7 @@ def parameters(fit: "Estimate", level: float) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["term", "parameter", "estimate", "se", "lower", "upper"])
 
 
-def correlations(fit: "Estimate", k: int, level: float) -> pd.DataFrame:
+def correlations(fit: EstimateRecord, k: int, level: float) -> pd.DataFrame:
     axis, z = _Axis.of(fit, k), _quantile(level)
     sizes = np.sqrt(axis.factor.diagonal())
     i, j = np.triu_indices(len(sizes), 1)

@@ -9,7 +9,7 @@ from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.matrix.general.factors import KERNELS, STRUCTURES, Parametric, positions
 from kronfit.matrix.results.estimate import Estimate
-from kronfit.matrix.samples.source import Axes
+from kronfit.matrix.samples.chunked import Axes
 from kronfit.matrix.theory.thresholds import checked_shape
 from kronfit.matrix.theory.verdict import Verdict
 from kronfit.text import plain

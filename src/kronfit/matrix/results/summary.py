@@ -1,22 +1,19 @@
-"""An estimate as text, and as JSON values."""
+"""An estimate as text, with the table of its parameters."""
 
 from math import inf, prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from kronfit.linalg.blas import matmul
 from kronfit.matrix.general.factors import KERNELS
-from kronfit.text import plain
-
-if TYPE_CHECKING:
-    from kronfit.matrix.results.estimate import Estimate
+from kronfit.matrix.results.record import EstimateRecord
 
 _LEVELS_SHOWN = 12
 _MEANS = {"constant": "constant along some axes", "groups": "one for each group"}
 
 
-def summary(fit: "Estimate") -> str:
+def summary(fit: EstimateRecord, table: Any) -> str:
     law = "matrix normal" if len(fit.shape) == 2 else "tensor normal"
     if fit.df < inf:
         law = f"matrix t, df {fit.df:.4g}{' (estimated)' * fit.df_estimated}"
@@ -39,7 +36,6 @@ def summary(fit: "Estimate") -> str:
     facts["residual"] = f"{fit.residual:.1e} after {len(fit.trace)} iterations"
     lines = [f"Kronecker covariance, {law}", *(f"  {k:<17}{v}" for k, v in facts.items()), ""]
     lines += [_describe(fit, k) for k in range(len(fit.shape))]
-    table = fit.params
     shown = table[table.groupby("term").term.transform("size") <= _LEVELS_SHOWN]
     if table.se.isna().all():
         shown = shown[["term", "parameter", "estimate"]]
@@ -49,7 +45,7 @@ def summary(fit: "Estimate") -> str:
     return "\n".join([*lines, *(f"Note: {note}" for note in fit.notes)])
 
 
-def _describe(fit: "Estimate", k: int) -> str:
+def _describe(fit: EstimateRecord, k: int) -> str:
     name, m = fit.structure[k], fit.shape[k]
     text = f"  {fit.names[k]} ({m}): {name}"
     if name in KERNELS:
@@ -63,16 +59,3 @@ def _describe(fit: "Estimate", k: int) -> str:
         pairs = (factor / sizes / sizes[:, None])[np.triu_indices(m, 1)]
         text += f", correlations {pairs.min():.2f} to {pairs.max():.2f}"
     return text
-
-
-def as_dict(fit: "Estimate") -> dict[str, Any]:
-    names = "n", "loglik", "aic", "bic", "n_parameters", "variance", "scale", "df", "shrinkage"
-    counts = "dimension", "n_missing", "residual", "mean_model"
-    lists = "shape", "names", "structure", "notes", "labels", "terms"
-    return {
-        "verdict": str(fit.verdict),
-        **{name: plain(getattr(fit, name)) for name in (*names, *counts, *lists)},
-        "mean": fit.coefficients.reshape(*([] if fit.terms is None else [-1]), *fit.shape).tolist(),
-        "factors": [np.asarray(factor).tolist() for factor in fit.factors],
-        "params": plain(fit.params.to_dict("records")),
-    }

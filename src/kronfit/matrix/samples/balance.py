@@ -6,8 +6,8 @@ import numpy as np
 import scipy.linalg
 
 from kronfit.arrays import Array
+from kronfit.linalg import unfold
 from kronfit.linalg.blas import outer
-from kronfit.matrix.samples import unfold
 
 _EVEN = 1.5
 

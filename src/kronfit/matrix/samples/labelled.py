@@ -14,7 +14,7 @@ import pandas as pd
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
-from kronfit.matrix.samples.source import Axes, Samples, numeric
+from kronfit.matrix.samples.chunked import Axes, Samples, numeric
 
 
 def plain_labels(labels: Any) -> Array:

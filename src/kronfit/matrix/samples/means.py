@@ -10,7 +10,7 @@ from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
 from kronfit.linalg.blas import matmul
-from kronfit.matrix.samples.source import Samples, numeric
+from kronfit.matrix.samples.chunked import Samples, numeric
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ class ConstantAlong:
         self.axes = axes
 
     def design(self, samples: Samples) -> Design:
-        tied = {k for k in map(samples.axis, self.axes) if samples.axes.shape[k] > 1}
+        tied = {k for k in map(samples.axes.find, self.axes) if samples.axes.shape[k] > 1}
         return Design("constant" if tied else "free", 1, tied=tuple(sorted(tied)))
 
 

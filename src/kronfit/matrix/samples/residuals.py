@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
-from math import prod
+from functools import cached_property, partial
+from math import log, pi, prod
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,14 @@ import scipy.linalg
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
+from kronfit.linalg import unfold
 from kronfit.linalg.blas import matmul, outer, routine
-from kronfit.matrix.samples import unfold
+from kronfit.linalg.symmetric import cholesky_or_none
 from kronfit.matrix.samples.balance import balance
-from kronfit.matrix.samples.means import Design, design_for
-from kronfit.matrix.samples.source import Combine, Parts, Samples, add, read_samples
+from kronfit.matrix.samples.chunked import Combine, Parts, Samples, add
+from kronfit.matrix.samples.means import Design
+from kronfit.matrix.theory.thresholds import sample_size, zero_mean_verdict
+from kronfit.matrix.theory.verdict import Verdict
 
 LARGEST = 1e140  # squares, and their ratios to the smallest, must stay within a double
 _SCATTER_UP_TO = 1024
@@ -28,7 +31,7 @@ class Centring:
 
     design: Design
     coefficients: Array
-    lost: int
+    lost: int = 0
     scale: Array | None = None
 
     def __call__(self, chunk: Array, start: int) -> Array:
@@ -47,13 +50,15 @@ class Residuals:
     Axes of length 1 are left out: `dims` has the others, and `kept` their positions.
     """
 
-    def __init__(self, samples: Samples, design: Design, coefficients: Array) -> None:
+    def __init__(
+        self, samples: Samples, design: Design, coefficients: Array, rounding: float = 0.0
+    ) -> None:
         self.samples, self.design, self.coefficients = samples, design, coefficients
         shape = samples.axes.shape
         self.kept = tuple(k for k, m in enumerate(shape) if m > 1) or (0,)
         self.dims = tuple(shape[k] for k in self.kept)
         self.size = prod(shape)
-        self.rounding = samples.rounding
+        self.rounding = rounding or samples.rounding
         lost = 0 if design.tied else design.rank
         self.count = samples.n - lost
         self._raw = Centring(design, _rotated(samples, design, coefficients, lost), lost)
@@ -96,8 +101,19 @@ class Residuals:
         """The squared mean of each cell in standard units: its rounding stays in the residuals."""
         return (self._level * self._centring.scale**2).reshape(self.dims)  # type: ignore[operator]
 
-    def stream(self) -> "Stream":
-        return Stream(self.samples, self._centring, self.dims)
+    @property
+    def generic_verdict(self) -> Verdict:
+        return zero_mean_verdict(self.dims, self.count)
+
+    def loglik(self, logdet: Any) -> Any:
+        """The profile log-likelihood, from the log-determinant per cell in standard units."""
+        units = -2 * sum(float(np.log(scale).mean()) for scale in self.scales)
+        return -self.samples.n * self.size / 2 * (log(2 * pi) + 1 + logdet + units)
+
+    def add_up(self, function: Callable[..., Parts], *args: Any, combine: Combine = add) -> Parts:
+        """Combine `function(z, *args)` over standardised chunks z of shape (samples, *dims)."""
+        task = partial(_on_residuals, self._centring, self.dims, function)
+        return self.samples.add_up(task, *args, combine=combine)
 
     def condensed(self) -> Array | None:
         """As many samples as cells with the same scatter, if that loses no accuracy."""
@@ -106,7 +122,7 @@ class Residuals:
             return None
         scatter = scatter * scale
         scatter *= scale[:, None]
-        root = unfold.cholesky(scatter)
+        root = cholesky_or_none(scatter)
         if root is None:
             return None
         half = np.abs(scatter, out=scatter)  # only the lower triangle is filled
@@ -121,36 +137,17 @@ class Residuals:
         (parts,) = self.samples.add_up(_listed, self._centring if standard else self._raw)
         return np.concatenate(parts).reshape(-1, *self.dims)
 
-    def sketch(self, count: int, seed: int) -> Array:
-        """At most `count` random combinations, which vanish on a block only if all samples do."""
+    def sketch(self, rng: np.random.Generator) -> Array:
+        """A few random combinations, which vanish on a block only if all samples do."""
+        count, seed = sample_size(self.dims, "zero").unique + 8, int(rng.integers(2**63))
         if self.count <= count:
             return self.gathered()
         (mixed,) = self.samples.add_up(_mixed, self._centring, count, seed)
         return mixed.reshape(-1, *self.dims) / np.sqrt(self.count)
 
 
-@dataclass(frozen=True)
-class Stream:
-    """Passes over the standardised residuals, which are made afresh for each chunk."""
-
-    samples: Samples
-    centring: Centring
-    dims: tuple[int, ...]
-
-    def add_up(self, function: Callable[..., Parts], *args: Any, combine: Combine = add) -> Parts:
-        """Combine `function(z, *args)` over arrays z of shape (samples, *dims)."""
-        return self.samples.add_up(
-            _on_residuals, self.centring, self.dims, function, args, combine=combine
-        )
-
-
 def _on_residuals(
-    chunk: Array,
-    start: int,
-    centring: Centring,
-    dims: tuple[int, ...],
-    function: Callable[..., Parts],
-    args: Parts,
+    centring: Centring, dims: tuple[int, ...], function: Any, chunk: Array, start: int, *args: Any
 ) -> Parts:
     return function(_filled(centring(chunk, start)).reshape(-1, *dims), *args)
 
@@ -217,9 +214,7 @@ def _merged_sizes(a: Parts, b: Parts) -> Parts:
 def swamping(samples: Samples) -> str:
     """A sentence on an entry so large that the other samples are lost in its rounding, if any."""
     logs, counts, largest = samples.add_up(_sizes, combine=_merged_sizes)
-    excess = np.log(largest, out=np.zeros(len(logs)), where=counts > 0) - logs / np.maximum(
-        counts, 1
-    )
+    excess = np.log(np.where(counts > 0, largest, 1.0)) - logs / np.maximum(counts, 1)
     cell = int(np.argmax(excess))
     if excess[cell] < np.log(1e8):
         return ""
@@ -274,10 +269,3 @@ def residuals_of(samples: Samples, design: Design, purpose: str) -> Residuals:
     if coefficients is None:
         raise InputError(f"Y has missing entries, and {purpose} needs complete samples.")
     return Residuals(samples, design, coefficients)
-
-
-def contrasts(Y: Any, mean: Any = "free") -> Array:
-    """The n - rank independent zero-mean samples that have the scatter of the residuals."""
-    samples = read_samples(Y)
-    residuals = residuals_of(samples, design_for(mean, samples), "this")
-    return residuals.gathered(standard=False).reshape(-1, *samples.axes.shape)

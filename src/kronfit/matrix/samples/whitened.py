@@ -1,7 +1,7 @@
 """The residuals as seen through the current estimate: whitened along every axis."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from math import prod
 from typing import Any
 
@@ -9,10 +9,11 @@ import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.limits import memory_budget
+from kronfit.linalg import unfold
 from kronfit.linalg.blas import outer
-from kronfit.matrix.samples import unfold
-from kronfit.matrix.samples.residuals import Residuals, Stream
-from kronfit.matrix.samples.source import Combine, Parts, Samples, add
+from kronfit.linalg.symmetric import cholesky_or_none
+from kronfit.matrix.samples.chunked import Combine, Parts, Samples, add
+from kronfit.matrix.samples.residuals import Residuals
 
 HELD_ENTRIES = 1 << 25
 _ROUGH = 300.0
@@ -49,7 +50,7 @@ class Frame:
 
     def __init__(
         self,
-        source: list[Array] | Stream,
+        source: list[Array] | Residuals,
         dims: tuple[int, ...],
         n: int,
         rounding: float,
@@ -61,17 +62,16 @@ class Frame:
         self.fibres = [n * prod(dims) / m for m in dims]
         self._whiteners: list[Array | None] = [None] * len(dims)
         self._pending: list[Array | None] = [None] * len(dims)
-        self._roots: list[Array] | None = None
         #: Whether the last whitening was so strong that it needs doing again to be exact.
         self.rough = False
 
     @classmethod
     def of(cls, residuals: Residuals) -> "Frame":
-        source: list[Array] | Stream = residuals.stream()
+        source: list[Array] | Residuals = residuals
         if (condensed := residuals.condensed()) is not None:
             source = [laid_out(condensed)]
         elif _worth_holding(residuals.samples):
-            (source,) = residuals.stream().add_up(lambda z: ([laid_out(z)],))
+            (source,) = residuals.add_up(lambda z: ([laid_out(z)],))
         n = residuals.samples.n
         return cls(source, residuals.dims, n, residuals.rounding, residuals.offsets)
 
@@ -92,12 +92,10 @@ class Frame:
         pairs = zip(self._whiteners, self.dims, strict=True)
         return [np.eye(m, dtype=self.dtype) if a is None else a for a, m in pairs]
 
-    @property
+    @cached_property
     def roots(self) -> list[Array]:
         """The Cholesky factors of the current covariance factors."""
-        if self._roots is None:
-            self._roots = [unfold.lower_inverse(a) for a in self.whiteners]
-        return self._roots
+        return [unfold.lower_inverse(a) for a in self.whiteners]
 
     def in_single_precision(self) -> "Frame":
         (chunks,) = self.add_up(lambda z: ([z.astype(np.float32)],))
@@ -110,7 +108,7 @@ class Frame:
 
     def add_up(self, function: Callable[..., Parts], *args: Any, combine: Combine = add) -> Parts:
         """Combine `function(z, *args)` over whitened chunks z; `place` finds their axes."""
-        if isinstance(self.source, Stream):
+        if isinstance(self.source, Residuals):
             return self.source.add_up(_streamed, self._whiteners, function, args, combine=combine)
         chunks, pending = self.source, self._pending
         self._pending = [None] * len(self.dims)
@@ -133,15 +131,16 @@ class Frame:
         self._whiteners[k] = lower if total is None else unfold.lower_product(lower, total)
         if self.held:
             self._pending[k] = lower if pending is None else unfold.lower_product(lower, pending)
-        self._roots = None
+        for stale in ("roots", "noise"):
+            vars(self).pop(stale, None)
 
     def whiten(self, k: int, covariance: Array) -> Array:
         """Divide out `covariance` along axis k, and return the matrix that does so."""
-        root = unfold.cholesky(covariance)
+        root = cholesky_or_none(covariance)
         singular = root is None
         shift = 4 * np.finfo(self.dtype).eps * (covariance.trace() or 1.0)
         while root is None:  # singular to rounding: the verdict will say so
-            root = unfold.cholesky(unfold.plus_identity(covariance.copy(), shift))
+            root = cholesky_or_none(unfold.plus_identity(covariance.copy(), shift))
             shift *= 10
         inverse = unfold.lower_inverse(root)
         self.rough = singular or unfold.norm(root) * unfold.norm(inverse) > _ROUGH * len(root)
@@ -154,6 +153,7 @@ class Frame:
             float(np.log(a.diagonal()).sum()) / len(a) for a in self._whiteners if a is not None
         )
 
+    @cached_property
     def noise(self) -> float:
         """How large the rounding of the original entries has become, relative to the data."""
         precisions = [unfold.row_squares(a.T) / len(a) for a in self.whiteners]

@@ -4,7 +4,7 @@ The rule is that of Derksen, Makam and Walter (2022), "Maximum likelihood estima
 normal models via castling transforms", which contains the matrix case.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -76,6 +76,23 @@ def zero_mean_verdict(shape: Iterable[int], n: int) -> Verdict:
             shape = [*others[:-1], rest, rest + step]
         else:
             shape = [*others, room - longest]
+
+
+def castlings(shape: Iterable[int], n: int, axes: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    """Each castling that shortens one of `axes`, as (axis, its size, the vectors along it).
+
+    The size becomes vectors - size. Where that leaves nothing, the castling is the last.
+    """
+    sizes = list(shape)
+    while axes:
+        axis = max(axes, key=sizes.__getitem__)
+        size = sizes[axis]
+        if size == 0 or 2 * size <= (vectors := n * prod(sizes) // size):
+            return
+        yield axis, size, vectors
+        if size >= vectors:
+            return
+        sizes[axis] = vectors - size
 
 
 def generic_verdict(shape: Iterable[int], n: int, mean: Any = "free") -> Verdict:

@@ -1,7 +1,6 @@
-"""Products along one axis of a C-ordered array, and the small factorisations between them."""
+"""Products along one axis of an array, through its unfoldings, and small helpers for factors."""
 
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 
@@ -24,10 +23,6 @@ def half_gram(z: Array, axis: int) -> Array:
     if rows.flags.f_contiguous:
         return syrk(1.0, rows, lower=1)
     return syrk(1.0, rows.T, trans=1, lower=1)
-
-
-def mirrored(lower: Array) -> Array:
-    return mirror(lower.copy("F")).T
 
 
 def gram(z: Array, axis: int) -> Array:
@@ -64,12 +59,6 @@ def lower_inverse(lower: Array) -> Array:
     return invert_triangle(lower.copy("F"))
 
 
-def cholesky(matrix: Array) -> Array | None:
-    """The Cholesky factor from the lower triangle, or None if there is none."""
-    root, info = routine("potrf", matrix.dtype)(matrix, lower=1, clean=1)
-    return None if info else root
-
-
 def row_squares(matrix: Array) -> Array:
     return np.einsum("ij,ij->i", matrix, matrix)
 
@@ -83,14 +72,9 @@ def margin(cells: Array, k: int) -> Array:
     return cells.sum(axis=tuple(j for j in range(cells.ndim) if j != k))
 
 
-@cache
-def _ramp(m: int) -> Array:
-    return np.arange(m) * (m + 1)
-
-
 def plus_identity(matrix: Array, weight: float = 1.0) -> Array:
     """Add a multiple of the identity in place."""
-    matrix.flat[_ramp(len(matrix))] += weight
+    matrix.flat[:: len(matrix) + 1] += weight
     return matrix
 
 
