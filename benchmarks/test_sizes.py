@@ -21,7 +21,7 @@ import kronfit as kf
 from kronfit.matrix.hypothesis import projection
 from kronfit.matrix.hypothesis.data import read_data
 from kronfit.matrix.hypothesis.factor import Ratio
-from kronfit.matrix.hypothesis.montecarlo import compress
+from kronfit.matrix.hypothesis.montecarlo import Simulation, compress
 from kronfit.matrix.hypothesis.separability import exact_test
 from kronfit.matrix.hypothesis.square import square_test
 from kronfit.parallel import seeded_map
@@ -76,7 +76,7 @@ class Exact:
         if self.df:
             return chdtrc(self.df, values)
         if self.law is None:
-            self.law = self.test.null_law(SHARED_SIMULATIONS, seed, workers)
+            self.law = self.test.null_law(Simulation(SHARED_SIMULATIONS, seed, workers))
         return [self.test.pvalue(value, self.law)[0] for value in values]
 
 
@@ -91,7 +91,7 @@ def factor_bootstrap(null, Y, rng):
 def projection_bootstrap(components, Y, rng):
     """As `kf.test_separability`, but also at the sample sizes that it refuses."""
     data, counts = read_data(Y, "free"), projection.checked_components(components, Y.shape[1:])
-    law = projection.bootstrap(data.residuals, data.basis, counts, 99, rng, 1)
+    law = projection.bootstrap(data.residuals, data.basis, counts, Simulation(99, rng))
     return monte_carlo_pvalue(projection.observe(data.residuals, counts), law)[0]
 
 
@@ -104,7 +104,7 @@ def factor(null, kind, n, shape, note="", rho=0.5, alternative="unstructured"):
         "ar1": ar1(0.6, size),
     }
     truth, against = (even(rho, size), "cs") if null == "ar1" else (ar1(rho, size), "AR(1)")
-    ratio = Ratio.largest(shape, n, n - 1, len(shape) - 1, null, alternative, tuple(range(size)))
+    ratio = Ratio(shape, n, n - 1, len(shape) - 1, null, alternative, tuple(range(size)))
     test = Exact(ratio.test(), ratio.df if kind == "shown" else None)
     if not ratio.pivotal:
         test = partial(one_by_one, partial(factor_bootstrap, null))

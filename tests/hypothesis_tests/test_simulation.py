@@ -55,7 +55,7 @@ def test_bartlett_draws_are_wishart_and_stop_growing_with_n():
 def test_simulated_statistics_are_as_accurate_as_they_need_be(dof, shape):
     batch = normal(60, dof, *shape)
     for test in (
-        Ratio.largest(shape, dof, dof, 1, "diagonal", "unstructured", ()).test(),
+        Ratio(shape, dof, dof, 1, "diagonal", "unstructured", ()).test(),
         exact_test("core", shape, dof, dof),
     ):
         exact = test.of_groups(batch, 0.0)

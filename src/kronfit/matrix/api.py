@@ -75,8 +75,8 @@ def mle(
         check_matrix_t(samples.axes.shape)
     with threads_for(max(samples.axes.shape)):
         data = Data(samples, design_for(mean, samples), names)
-        residuals = _plain(data) if weight == 0 and freedom == inf else None
-        if residuals is None:
+        plain = {*names} == {"unstructured"} and weight == 0 and freedom == inf
+        if not plain or data.design.tied or (residuals := data.residuals) is None:
             if method != "auto":
                 raise InputError(
                     "Plain flip-flop is for complete normal samples, unstructured factors, no "
@@ -106,17 +106,11 @@ def diagnose(
     rng: Seed = 0,
 ) -> Diagnosis:
     """Whether the MLE for these samples exists and is unique, with the evidence. See `mle`."""
-    samples, generator = read_samples(Y, sample, axes, value), generator_from(rng)
-    names = structure_for(structure, samples.axes)
-    with threads_for(max(samples.axes.shape)):
-        data = Data(samples, design_for(mean, samples), names)
-        if (residuals := _plain(data)) is not None:
-            return explain(judge(residuals, TOLERANCE, None, generator), data)
-        try:
-            fit = _fit_general(data, inf, 0.0, Control(TOLERANCE, None, generator))
-        except MLEError as error:
-            return error.diagnosis
-    return Diagnosis(fit.verdict, None, None, fit.loglik, (), ())
+    try:
+        fit = mle(read_samples(Y, sample, axes, value), mean=mean, structure=structure, rng=rng)
+    except MLEError as error:
+        return error.diagnosis
+    return Diagnosis(fit.verdict, None, fit.dimension, fit.loglik, (), ())
 
 
 def _weight(shrinkage: Any) -> float | None:
@@ -133,12 +127,6 @@ def _freedom(df: Any) -> float | None:
     if df is None or (isinstance(df, float) and df == inf):
         return inf
     return number('df, unless it is "estimate",', df, 0, 1e7)
-
-
-def _plain(data: Data) -> Residuals | None:
-    """The residuals, if the theory of existence and uniqueness applies."""
-    unstructured = {*data.structure} == {"unstructured"}
-    return data.residuals if unstructured and not data.design.tied else None
 
 
 def _trace(residuals: Residuals, descent: Descent) -> Array:

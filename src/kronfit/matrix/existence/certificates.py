@@ -46,7 +46,10 @@ def spreads_everywhere(descent: Descent, hidden: float) -> bool:
     """
     frame, short, long = descent.frame, descent.moving[0], descent.longest
     unit = frame.fibres[long]
-    (square,) = frame.add_up(_first_square, short, combine=lambda a, b: a if a[0].any() else b)
+    (square,) = frame.add_up(  # Z'Z for the first sample that is not zero
+        lambda z: (unfold.gram(np.ascontiguousarray(z[:, 0]), short),),
+        combine=lambda a, b: a if a[0].any() else b,
+    )
     m = len(square)
     values, vectors = scipy.linalg.eigh(square / unit, subset_by_index=(max(m - 5, 0), m - 1))
     gaps = np.diff(values)
@@ -75,10 +78,6 @@ def spreads_everywhere(descent: Descent, hidden: float) -> bool:
         factor = np.empty((m, rank))
         factor[order - 1] = np.tril(root[:, :rank])
     return False
-
-
-def _first_square(z: Array, short: int) -> Parts:
-    return (unfold.gram(np.ascontiguousarray(z[:, 0]), short),)
 
 
 def images(z: Array, factor: Array, source: int, target: int) -> Parts:

@@ -6,7 +6,9 @@ holds a symmetric matrix X for each of them, packed so that its squared length i
 """
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import accumulate
+from operator import iadd
 
 import numpy as np
 
@@ -128,15 +130,14 @@ class Descent:
     def hessian(self, vector: Array) -> Array:
         """The Hessian of the profile objective times a tangent vector. Its eigenvalues are near 1
         for ample data, and near 0 along directions that the data do not determine."""
-        frame, steps = self.frame, self.unpack(vector)
-        pull, *direct = frame.add_up(_moved, self.moving, steps, self.longest)
-        back = frame.add_up(_returned, self.moving, pull / frame.fibres[self.longest], self.longest)
-        if len(steps) == 1:
-            halves = [matmul(steps[0], self._grams[0]) - back[0] / frame.fibres[self.moving[0]]]
-        else:
-            halves = [
-                (a - b) / frame.fibres[k] for k, a, b in zip(self.moving, direct, back, strict=True)
-            ]
+        frame, moving, longest = self.frame, self.moving, self.longest
+        steps = dict(zip(moving, self.unpack(vector), strict=True))
+        axes = [longest, *moving] if len(steps) > 1 else [longest]
+        response, *direct = frame.add_up(_cross_products, steps, axes)
+        undone = frame.add_up(_cross_products, {longest: response / frame.fibres[longest]}, moving)
+        if len(steps) == 1:  # the direct term then needs no pass over the data
+            direct = [matmul(steps[moving[0]], self._grams[0]) * frame.fibres[moving[0]]]
+        halves = [(a - b) / frame.fibres[k] for k, a, b in zip(moving, direct, undone, strict=True)]
         return self.pack([0.5 * (h + h.T) for h in halves])
 
     def disturbance(self, vector: Array) -> float:
@@ -144,10 +145,10 @@ class Descent:
 
         This is the square root of the Hessian's quadratic form, without the loss of digits.
         """
-        frame, steps = self.frame, self.unpack(vector)
-        pull = frame.add_up(_moved, self.moving, steps, self.longest)[0]
-        pull /= frame.fibres[self.longest]
-        (total,) = frame.add_up(_left_over, self.moving, steps, pull, self.longest)
+        frame, longest = self.frame, self.longest
+        steps = dict(zip(self.moving, self.unpack(vector), strict=True))
+        steps[longest] = -frame.add_up(_cross_products, steps, [longest])[0] / frame.fibres[longest]
+        (total,) = frame.add_up(lambda z: (unfold.norm(_change(z, steps)) ** 2,))
         return (total / (frame.fibres[0] * frame.dims[0])) ** 0.5
 
     def newton_step(self, tolerance: float) -> None:
@@ -199,26 +200,11 @@ class Descent:
             self.evaluate()
 
 
-def _step_of(z: Array, axes: Sequence[int], steps: Sequence[Array]) -> Array:
-    moved = along(steps[0], z, place(axes[0], z))
-    for k, step in zip(axes[1:], steps[1:], strict=True):
-        moved += along(step, z, place(k, z))
-    return moved
+def _change(z: Array, steps: dict[int, Array]) -> Array:
+    """The first-order change of the whitened data under a step along each of some axes."""
+    return reduce(iadd, (along(step, z, place(k, z)) for k, step in steps.items()))
 
 
-def _moved(z: Array, axes: Sequence[int], steps: Sequence[Array], longest: int) -> Parts:
-    moved = _step_of(z, axes, steps)
-    wanted = [longest, *axes] if len(axes) > 1 else [longest]
-    return tuple(unfold.cross(moved, z, place(k, z)) for k in wanted)
-
-
-def _returned(z: Array, axes: Sequence[int], pull: Array, longest: int) -> Parts:
-    moved = along(pull, z, place(longest, z))
-    return tuple(unfold.cross(moved, z, place(k, z)) for k in axes)
-
-
-def _left_over(
-    z: Array, axes: Sequence[int], steps: Sequence[Array], pull: Array, longest: int
-) -> Parts:
-    left = _step_of(z, axes, steps) - along(pull, z, place(longest, z))
-    return (inner(left, left),)
+def _cross_products(z: Array, steps: dict[int, Array], axes: Sequence[int]) -> Parts:
+    change = _change(z, steps)
+    return tuple(unfold.cross(change, z, place(k, z)) for k in axes)

@@ -14,9 +14,10 @@ from kronfit.linalg.blas import along, inner
 from kronfit.matrix.existence.descent import Descent
 from kronfit.matrix.samples.chunked import Axes, Parts, Samples
 from kronfit.matrix.samples.means import design_for
-from kronfit.matrix.samples.residuals import Centring, Residuals, residuals_of, swamping
+from kronfit.matrix.samples.residuals import Residuals, residuals_of, swamping
 from kronfit.matrix.samples.source import read_samples
 from kronfit.matrix.theory.verdict import Verdict
+from kronfit.text import plain
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,17 +53,20 @@ class Witness:
             raise InputError(f"The witness does not belong to samples of shape {shape}.")
         design = design_for(mean, samples)
         coefficients = residuals_of(samples, design, "verifying a witness").coefficients
-        block, terms = samples.add_up(_cancellation, Centring(design, coefficients), shape, bases)
+
+        def squares(chunk: Array, start: int) -> Parts:
+            block = design.subtract(chunk, start, coefficients).reshape(-1, *shape)
+            terms = np.abs(chunk).reshape(block.shape)
+            for k, basis in bases.items():
+                block, terms = along(basis.T, block, k), along(np.abs(basis.T), terms, k)
+            return inner(block, block), inner(terms, terms)
+
+        block, terms = samples.add_up(squares)
         return (block / terms) ** 0.5 if block else 0.0
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "axes": list(self.axes),
-            "rows": self.rows.tolist(),
-            "columns": self.columns.tolist(),
-            "involved": [indices.tolist() for indices in self.involved],
-            "error": self.error,
-        }
+        names = "axes", "rows", "columns", "involved", "error"
+        return plain({name: getattr(self, name) for name in names})
 
     def dependent_axis(self) -> tuple[int, Array] | None:
         """If the block spans one axis fully: the other (from 0), and its vanishing combinations."""
@@ -112,16 +116,6 @@ class Finding:
         if self.verdict is Verdict.UNIQUE or self.by_shape or not (reason := swamping(samples)):
             return self
         return Finding(Verdict.UNDECIDED, reason=reason)
-
-
-def _cancellation(
-    chunk: Array, start: int, centring: Centring, shape: tuple[int, ...], bases: dict[int, Array]
-) -> Parts:
-    block = centring(chunk, start).reshape(-1, *shape)
-    terms = np.abs(chunk).reshape(block.shape)
-    for k, basis in bases.items():
-        block, terms = along(basis.T, block, k), along(np.abs(basis.T), terms, k)
-    return inner(block, block), inner(terms, terms)
 
 
 def _block_squares(z: Array, bases: dict[int, Array]) -> Parts:

@@ -90,10 +90,6 @@ def _matrix_t(z: Array, df: float) -> tuple[Array, Array]:
     return logpdf, q[:, :long] @ q[:, long:].mT * (power / df**0.5)
 
 
-def _total(chunk: Array, start: int, centring: Centring, law: Law) -> Parts:
-    return (law.terms(centring(chunk, start)).logpdf.sum(),)
-
-
 def _roots(factors: Sequence[Any], shape: tuple[int, ...]) -> list[Any]:
     if not isinstance(factors, Sequence) or len(factors) != len(shape):
         raise InputError(f"Give a list of {len(shape)} factors, one for each axis.")
@@ -149,22 +145,16 @@ def log_likelihood(
         if design.tied or freedom < inf:
             raise InputError("For this model, give the mean as an array.")
         known = residuals_of(samples, design, "a mean that is not given as an array").coefficients
-        return float(samples.add_up(_total, Centring(design, known), law)[0])
-    given = np.asarray(numeric(mean, "mean"), dtype=float)
-    try:
-        known = np.broadcast_to(given, shape).reshape(1, -1)
-    except ValueError:
-        raise InputError(f"mean has shape {given.shape}, and a sample has {shape}.") from None
-    if not np.isfinite(known).all():
-        raise InputError("mean must be finite.")
-    return float(samples.add_up(_total, Centring(Design("free", 1), known), law)[0])
-
-
-def _whitened_triangle(chunk: Array, start: int, centring: Centring, law: Law, k: int) -> Parts:
-    z = centring(chunk, start).reshape(-1, *law.shape)
-    for j, whitener in enumerate(law.whiteners):
-        z = z if j == k else along(whitener, z, j + 1)
-    return triangle(z, k)
+    else:
+        design, given = Design("free", 1), np.asarray(numeric(mean, "mean"), dtype=float)
+        try:
+            known = np.broadcast_to(given, shape).reshape(1, -1)
+        except ValueError:
+            raise InputError(f"mean has shape {given.shape}, and a sample has {shape}.") from None
+        if not np.isfinite(known).all():
+            raise InputError("mean must be finite.")
+    centring = Centring(design, known)
+    return float(samples.add_up(lambda *chunk: (law.terms(centring(*chunk)).logpdf.sum(),))[0])
 
 
 def profile_log_likelihood(
@@ -189,6 +179,13 @@ def profile_log_likelihood(
     roots[k] = np.eye(shape[k])
     law, entries = Law.of(roots, 1.0), samples.n * residuals.size
     centring = Centring(design, residuals.coefficients)
-    (root,) = samples.add_up(_whitened_triangle, centring, law, k, combine=stacked)
+
+    def whitened_triangle(chunk: Array, start: int) -> Parts:
+        z = centring(chunk, start).reshape(-1, *shape)
+        for j, whitener in enumerate(law.whiteners):
+            z = z if j == k else along(whitener, z, j + 1)
+        return triangle(z, k)
+
+    (root,) = samples.add_up(whitened_triangle, combine=stacked)
     level = 2 * float(np.log(np.abs(root.diagonal())).mean()) - log(entries / shape[k])
     return -entries / 2 * (log(2 * pi) + 1 + level + law.logdet / residuals.size)

@@ -31,19 +31,17 @@ ROUNDING = 2e-15  # of one step's change in the level
 class Fit:
     """`level` is NaN where no maximum was found.
 
-    `white()` gives the data whitened by the last iterate, whose level is `reached`. After castling
-    these are the smaller, equivalent data, and `shrink` relates the two (see `core_statistic`).
+    `white()` gives the data whitened by the last iterate, whose level is `reached`. If `reduced`,
+    these are smaller, equivalent data, whose Gram matrix departs from a multiple of the identity
+    by 1 / `contraction` times as much.
     """
 
     level: Array
     reached: Array
     white: Callable[[], Array]
-    shrink: float | None = None
+    contraction: float = 1.0
+    reduced: bool = False
     roots: tuple[Array | None, ...] = ()  # Cholesky factors of the "cs" and "ar1" factors
-
-    @property
-    def scale(self) -> float:
-        return 1.0 if self.shrink is None else self.shrink
 
 
 def castling_axes(structures: Sequence[Structure]) -> list[int]:
@@ -74,18 +72,18 @@ def fit(
         for axis, size, vectors in castlings(shape, samples, castling_axes(structures)):
             if size > vectors:
                 missing = np.full(count, np.nan)
-                return Fit(missing, missing, lambda: batch, 0.0)
+                return Fit(missing, missing, lambda: batch, 0.0, reduced=True)
             gram, smaller = _castle(batch, axis + 2, vectors)
             offset, weight = gram / size - math.log(vectors), (vectors - size) / size
             if not weight:
-                return Fit(offset, offset, lambda: batch, 0.0)
+                return Fit(offset, offset, lambda: batch, 0.0, reduced=True)
             inner = fit(smaller, structures, tolerance, steps=steps)
             level = offset + weight * (inner.level + math.log(vectors))
-            return Fit(level, level, inner.white, weight * inner.scale)
+            return Fit(level, level, inner.white, weight * inner.contraction, reduced=True)
         free = [(m, s) for m, s in zip(shape, structures, strict=True) if m > 1]
         if samples == 2 and len(free) == 2 and set(free) == {(free[0][0], UNSTRUCTURED)}:
             level, white = square_pair.maxima(batch.reshape(count, 2, free[0][0], -1))
-            return Fit(level, level, lambda: white, 1.0)
+            return Fit(level, level, lambda: white, reduced=True)
         return _flip_flop(batch, structures, tolerance, resume, steps)
 
 
@@ -95,7 +93,7 @@ def drop_in_level(
     """The level with `null` on `axis`, less that with `alternative`. Other axes are free."""
     narrow, wide = (one_structured(batch.ndim - 2, axis, s) for s in (null, alternative))
     first = fit(batch, narrow, tolerance)
-    if first.shrink is not None:
+    if first.reduced:
         return np.maximum(first.level - fit(batch, wide, tolerance).level, 0)
     second = fit(first.white(), wide, tolerance, resume=axis)
     return np.maximum(first.level - first.reached - second.level, 0)
@@ -103,21 +101,6 @@ def drop_in_level(
 
 def one_structured(axes: int, axis: int, structure: Structure) -> list[Structure]:
     return [structure if k == axis else UNSTRUCTURED for k in range(axes)]
-
-
-def core_statistic(batch: Array, tolerance: float) -> Array:
-    """tr(C^2) / cells - 1, for the sample covariance C of data whitened by the Kronecker MLE.
-
-    C has the spectrum of the samples' Gram matrix. Castling only multiplies that matrix's
-    departure from a multiple of the identity, by `shrink`.
-    """
-    count, samples, *shape = batch.shape
-    fitted = fit(batch, [UNSTRUCTURED] * len(shape), tolerance)
-    rows = fitted.white().reshape(count, samples, -1)
-    gram = rows @ rows.mT
-    spread = np.einsum("bij,bij->b", gram, gram) / np.einsum("bii->b", gram) ** 2 - 1 / samples
-    value = math.prod(shape) * (1 / samples + fitted.scale**2 * spread) - 1
-    return np.where(np.isfinite(fitted.level), value, np.nan)
 
 
 def _castle(batch: Array, axis: int, vectors: int) -> tuple[Array, Array]:

@@ -1,8 +1,6 @@
 """Likelihood-ratio tests of the structure of one factor."""
 
 import math
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,8 +14,8 @@ from kronfit.linalg.factor import Factor
 from kronfit.matrix.general.factors import parameter_count, positions
 from kronfit.matrix.hypothesis.data import Data, read_data
 from kronfit.matrix.hypothesis.engine import drop_in_level, fit, one_structured
-from kronfit.matrix.hypothesis.montecarlo import Draw, MonteCarloTest, draw_white
-from kronfit.matrix.hypothesis.structures import UNSTRUCTURED, Structure
+from kronfit.matrix.hypothesis.montecarlo import Draw, MonteCarloTest, Simulation, draw_white
+from kronfit.matrix.hypothesis.structures import Structure
 from kronfit.matrix.hypothesis.subsets import (
     Blocks,
     NoTestError,
@@ -27,7 +25,6 @@ from kronfit.matrix.hypothesis.subsets import (
     largest_blocks,
 )
 from kronfit.matrix.samples.chunked import Axes
-from kronfit.matrix.samples.means import Design
 from kronfit.results import TestResult, check_simulations
 from kronfit.text import option
 
@@ -75,7 +72,7 @@ def test_factor(
 
     def plan(data: Data) -> Ratio:
         times = tuple(positions(data.axes, at, "ar1")[:, 0]) if "ar1" in (null, alternative) else ()
-        return Ratio.largest(data.shape, data.n, data.dof, at, null, alternative, times)
+        return Ratio(data.shape, data.n, data.dof, at, null, alternative, times)
 
     data = data.screened(
         lambda data: plan(data).blocks,
@@ -91,11 +88,11 @@ def test_factor(
     observed = math.inf if data.refuted else test.observe(samples)
     words: dict[str, Any] = {
         "null": f"the factor of the {data.axes.names[at]} axis is {described}",
-        "df": ratio.df if ratio.whole else None,
+        "df": ratio.df if ratio.blocks.whole else None,
     }
     title = f"Likelihood-ratio test, {null} against {alternative}"
     if method == "chi2":
-        if not ratio.whole:
+        if not ratio.blocks.whole:
             raise NoTestError(
                 "With so few samples the likelihood ratio of the whole is infinite or constant, so "
                 f"it has no chi-square law. {option('method', 'auto')} tests subsets."
@@ -115,7 +112,7 @@ def test_factor(
     else:
         draw, how = ratio.fitted_null(data), "parametric bootstrap"
         assumptions = "independent samples with a separable covariance, normal up to a scale each"
-    law = test.null_law(simulations, rng, workers, draw)
+    law = test.null_law(Simulation(simulations, rng, workers), draw)
     return test.result(
         observed, law, data.notes, method=f"{title}, {how}", assumptions=assumptions, **words
     )
@@ -136,41 +133,25 @@ def require_nested(null: str, alternative: str, size: int) -> None:
         raise InputError("The axis has one level, so its factor has no structure to test.")
 
 
-@dataclass(frozen=True)
 class Ratio:
-    """Twice the log-likelihood ratio, added over the windows of the tested axis."""
+    """Twice the log-likelihood ratio, added over the windows of the tested axis.
 
-    blocks: Blocks
-    n: int
-    dof: int
-    axis: int
-    null: Structure
-    alternative: Structure
+    It is taken on the whole shape if it is finite there, and else on the largest subsets.
+    """
 
-    @classmethod
-    def largest(
-        cls,
-        shape: Shape,
-        n: int,
-        dof: int,
-        axis: int,
-        null: str,
-        alternative: str,
-        times: tuple[float, ...],
-    ) -> "Ratio":
-        """On the whole shape if the ratio is finite there, and else on the largest subsets."""
-        narrow, wide = (Structure(k, times if k == "ar1" else ()) for k in (null, alternative))
+    def __init__(
+        self, shape: Shape, n: int, dof: int, axis: int, null: str, alternative: str, times: Any
+    ) -> None:
         if shape[axis] < 2:
             raise NoTestError("One usable level is left on the axis, so there is nothing to test.")
-        if wide != UNSTRUCTURED and _has_maximum(shape, dof, axis, wide):
-            blocks = Blocks(shape, shape, axis)
+        self.n, self.dof, self.axis = n, dof, axis
+        self.null, self.alternative = (
+            Structure(kind, times if kind == "ar1" else ()) for kind in (null, alternative)
+        )
+        if alternative != "unstructured" and _has_maximum(shape, dof, axis, self.alternative):
+            self.blocks = Blocks(shape, shape, axis)
         else:
-            blocks = largest_blocks(shape, dof, axis)
-        return cls(blocks, n, dof, axis, narrow, wide)
-
-    @property
-    def whole(self) -> bool:
-        return self.blocks.block == self.blocks.shape
+            self.blocks = largest_blocks(shape, dof, axis)
 
     @property
     def df(self) -> int:
@@ -222,26 +203,16 @@ class Ratio:
         roots = roots / np.linalg.norm(roots, axis=(1, 2), keepdims=True)
         root = np.linalg.cholesky((roots @ roots.mT).mean(axis=0))
         scales = np.sqrt(np.maximum(variances, 0.02))
-        return partial(
-            _draw_elliptical, self.blocks.group_shape, self.axis, root, scales, data.design
-        )
+        shape, axis, design = self.blocks.group_shape, self.axis, data.design
 
+        def draw(count: int, rng: np.random.Generator) -> Array:
+            white = rng.standard_normal((len(scales), count, math.prod(shape)))
+            white *= scales[:, None, None] / np.linalg.norm(white, axis=2, keepdims=True)
+            coloured = along(root, white.reshape(-1, count, *shape), axis + 2)
+            # The data sets pass for one more axis, so that the mean is taken out of all at once.
+            return Data(coloured, Axes.plain(coloured.shape[1:]), design).contrasts().swapaxes(0, 1)
 
-def _draw_elliptical(
-    shape: Shape,
-    axis: int,
-    root: Array,
-    scales: Array,
-    design: Design,
-    count: int,
-    rng: np.random.Generator,
-) -> Array:
-    white = rng.standard_normal((len(scales), count, math.prod(shape)))
-    white *= scales[:, None, None] / np.linalg.norm(white, axis=2, keepdims=True)
-    coloured = along(root, white.reshape(-1, count, *shape), axis + 2)
-    # The data sets pass for one more axis, so that the mean is taken out of all at once.
-    together = Data(coloured, Axes.plain(coloured.shape[1:]), design)
-    return together.contrasts().swapaxes(0, 1)
+        return draw
 
 
 def _has_maximum(shape: Shape, dof: int, axis: int, structure: Structure) -> bool:

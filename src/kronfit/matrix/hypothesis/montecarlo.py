@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from kronfit.arrays import Array, Seed
 from kronfit.errors import ConvergenceError
 from kronfit.limits import require_memory
 from kronfit.matrix.hypothesis.engine import triangle
-from kronfit.matrix.hypothesis.subsets import Blocks, Shape, by
+from kronfit.matrix.hypothesis.subsets import Blocks, Shape
+from kronfit.matrix.theory.thresholds import by
 from kronfit.parallel import seeded_map
 from kronfit.results import TestResult, check_simulations, monte_carlo_pvalue
 
@@ -30,20 +31,20 @@ def accuracy_for(simulations: int) -> float:
     return 0.15 / math.sqrt(max(simulations, 999))
 
 
-def simulate(
-    statistic: Callable[[Array], Array],
-    draw: Draw,
-    size: int,
-    count: int,
-    rng: Seed,
-    workers: int | None,
-) -> Array:
-    """`statistic` of `count` data sets from `draw`, each of which holds about `size` numbers."""
-    require_memory(64.0 * size, "One simulated data set", "Test a subset of the levels.")
-    step = max(1, JOB // size)
-    jobs = [min(step, count - start) for start in range(0, count, step)]
-    task = partial(_job, statistic, draw)
-    return np.concatenate(seeded_map(task, jobs, rng=rng, workers=workers))
+class Simulation(NamedTuple):
+    """How many data sets to draw, from which seed, and on how many workers."""
+
+    size: int
+    rng: Seed
+    workers: int | None = 1
+
+    def run(self, statistic: Callable[[Array], Array], draw: Draw, numbers: int) -> Array:
+        """`statistic` of each data set from `draw`, which holds about so many `numbers`."""
+        require_memory(64.0 * numbers, "One simulated data set", "Test a subset of the levels.")
+        step = max(1, JOB // numbers)
+        jobs = [min(step, self.size - start) for start in range(0, self.size, step)]
+        task = partial(_job, statistic, draw)
+        return np.concatenate(seeded_map(task, jobs, rng=self.rng, workers=self.workers))
 
 
 def _job(
@@ -106,21 +107,15 @@ class MonteCarloTest:
             )
         return float(values.max())
 
-    def null_law(
-        self, simulations: int, rng: Seed, workers: int | None, draw: Draw | None = None
-    ) -> Array:
+    def null_law(self, simulation: Simulation, draw: Draw | None = None) -> Array:
         """Draws of one group's statistic: enough that Bonferroni's p-value can be as small."""
         shape = self.blocks.group_shape
         cells = math.prod(shape)
         rows = self.dof if draw else min(self.dof, cells)
-        return simulate(
-            partial(self.statistic, accuracy=accuracy_for(simulations)),
-            draw or partial(draw_white, self.dof, shape),
-            rows * cells,
-            (check_simulations(simulations) + 1) * len(self.blocks.groups) - 1,
-            rng,
-            workers,
-        )
+        statistic = partial(self.statistic, accuracy=accuracy_for(simulation.size))
+        size = (check_simulations(simulation.size) + 1) * len(self.blocks.groups) - 1
+        draw = draw or partial(draw_white, self.dof, shape)
+        return simulation._replace(size=size).run(statistic, draw, rows * cells)
 
     def pvalue(self, observed: float, law: Array) -> tuple[float, float]:
         pvalue, error = monte_carlo_pvalue(observed, law)
@@ -134,11 +129,9 @@ class MonteCarloTest:
         notes += self.blocks.notes()
         if failed := int(np.isnan(law).sum()):
             notes += (f"{failed} simulated fits did not converge, and count against rejection.",)
-        if self.blocks.block != self.blocks.shape:
-            rest["details"] = {
-                "subset_shape": self.blocks.block,
-                "subsets": len(self.blocks.every()),
-            }
+        if not self.blocks.whole:
+            subsets = len(self.blocks.every())
+            rest["details"] = {"subset_shape": self.blocks.block, "subsets": subsets}
         return TestResult(
             observed, pvalue, mc_error=error, simulations=len(law), notes=notes, **rest
         )

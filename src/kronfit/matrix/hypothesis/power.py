@@ -18,11 +18,16 @@ from kronfit.linalg.kronecker import Kronecker
 from kronfit.matrix.hypothesis import separability
 from kronfit.matrix.hypothesis.data import Data, read_data
 from kronfit.matrix.hypothesis.factor import Ratio, require_nested
-from kronfit.matrix.hypothesis.montecarlo import MonteCarloTest, accuracy_for, draw_white, simulate
+from kronfit.matrix.hypothesis.montecarlo import (
+    MonteCarloTest,
+    Simulation,
+    accuracy_for,
+    draw_white,
+)
 from kronfit.matrix.hypothesis.square import square_test
-from kronfit.matrix.hypothesis.subsets import NoTestError, Shape, by
+from kronfit.matrix.hypothesis.subsets import NoTestError, Shape
 from kronfit.matrix.samples.means import Regression
-from kronfit.matrix.theory.thresholds import checked_shape, samples_lost
+from kronfit.matrix.theory.thresholds import by, checked_shape, samples_lost
 from kronfit.parallel import seeded_map
 from kronfit.results import check_simulations
 
@@ -88,10 +93,10 @@ def power(
         raise InputError(f"axis must be from 1 to {len(shape)}, as in the data; got {axis}.")
     lost = samples_lost(mean)
     dof = n - lost
-    resampled: Callable[[Data, int, np.random.Generator], float] | None = None
+    resampled: Callable[[Data, Simulation], float] | None = None
     if test == "factor":
         require_nested(null, alternative, shape[at])
-        ratio = Ratio.largest(shape, n, dof, at, null, alternative, tuple(range(shape[at])))
+        ratio = Ratio(shape, n, dof, at, null, alternative, tuple(range(shape[at])))
         exact = ratio.test()
         name = f"likelihood ratio on axis {at + 1}, {null} against {alternative}"
         resampled = None if ratio.pivotal else partial(_factor_pvalue, ratio)
@@ -117,13 +122,22 @@ def power(
     count = check_simulations(default if replicates is None else replicates, "replicates")
     simulations = math.ceil(5 / level) - 1
     if resampled is None:
-        pvalues = _exact_pvalues(exact, terms, count, max(count, simulations), generator, workers)
-        if exact.blocks.block != shape:
+        # The null law has no parameters, so one simulation of it serves every study.
+        law = exact.null_law(Simulation(max(count, simulations), generator, workers))
+        statistics = _statistics(exact, terms, Simulation(count, generator, workers))
+        pvalues = [exact.pvalue(float(value), law)[0] for value in statistics]
+        if not exact.blocks.whole:
             name += f", on subsets of {by(exact.blocks.block)}"
     else:
         if dof < 2:
             raise NoTestError(f"The mean leaves {dof} residual degrees of freedom; a test needs 2.")
-        study = partial(_one_study, resampled, terms, (n, *shape), lost, simulations)
+        groups = np.arange(n)[:, None] % max(lost, 1) == np.arange(lost)
+        design = Regression(groups.astype(float)) if lost > 1 else ("zero", "free")[lost]
+
+        def study(_: int, rng: np.random.Generator) -> float:
+            data = read_data(_draw(terms, (n, *shape), 1, rng)[0], design)
+            return resampled(data, Simulation(simulations, rng))
+
         pvalues = seeded_map(study, range(count), rng=generator, workers=workers)
     rate = float(np.mean(np.array(pvalues) <= level))
     # An exact test's critical value is simulated too, which adds about as much error again.
@@ -219,57 +233,30 @@ def _given_truth(covariance: Any, shape: Shape) -> list[Kronecker]:
 
 def _draw(terms: list[Kronecker], shape: Shape, count: int, rng: np.random.Generator) -> Array:
     """`count` data sets; `shape` begins with the number of samples."""
-    return np.sum([t.sample(count * shape[0], rng=rng) for t in terms], axis=0).reshape(
-        count, *shape
-    )
+    draws = [term.sample(count * shape[0], rng=rng) for term in terms]
+    return np.sum(draws, axis=0).reshape(count, *shape)
 
 
-def _draw_compressed(
-    root: Array, dof: int, shape: Shape, count: int, rng: np.random.Generator
-) -> Array:
-    white = draw_white(dof, shape, count, rng)
-    return matmul(white.reshape(-1, len(root)), root.T).reshape(white.shape)
+def _statistics(test: MonteCarloTest, terms: list[Kronecker], studies: Simulation) -> Array:
+    """The statistic of each study, whose covariance is the sum of `terms`."""
+    dof, shape, cells = test.dof, test.blocks.shape, math.prod(test.blocks.shape)
+    statistic = partial(test.of_groups, accuracy=accuracy_for(studies.size))
+    if dof <= cells:
+        return studies.run(statistic, partial(_draw, terms, (dof, *shape)), dof * cells).max(axis=1)
+    root = Kronecker({"covariance": sum(term.dense() for term in terms)}).cholesky().dense()
+
+    def draw(count: int, rng: np.random.Generator) -> Array:
+        white = draw_white(dof, shape, count, rng)
+        return matmul(white.reshape(-1, cells), root.T).reshape(white.shape)
+
+    return studies.run(statistic, draw, cells * cells).max(axis=1)
 
 
-def _exact_pvalues(
-    test: MonteCarloTest,
-    terms: list[Kronecker],
-    count: int,
-    simulations: int,
-    rng: np.random.Generator,
-    workers: int | None,
-) -> list[float]:
-    """The null law has no parameters, so one simulation of it serves every study."""
-    shape, cells = test.blocks.shape, math.prod(test.blocks.shape)
-    law = test.null_law(simulations, rng, workers)
-    draw = partial(_draw, terms, (test.dof, *shape))
-    if test.dof > cells:
-        total = Kronecker({"covariance": sum(term.dense() for term in terms)})
-        draw = partial(_draw_compressed, total.cholesky().dense(), test.dof, shape)
-    statistic = partial(test.of_groups, accuracy=accuracy_for(count))
-    statistics = simulate(statistic, draw, min(test.dof, cells) * cells, count, rng, workers)
-    return [test.pvalue(float(value), law)[0] for value in statistics.max(axis=1)]
-
-
-def _one_study(
-    pvalue: Callable[[Data, int, np.random.Generator], float],
-    terms: list[Kronecker],
-    shape: Shape,
-    lost: int,
-    simulations: int,
-    _: int,
-    rng: np.random.Generator,
-) -> float:
-    groups = np.arange(shape[0])[:, None] % max(lost, 1) == np.arange(lost)
-    mean = Regression(groups.astype(float)) if lost > 1 else ("zero", "free")[lost]
-    return pvalue(read_data(_draw(terms, shape, 1, rng)[0], mean), simulations, rng)
-
-
-def _factor_pvalue(ratio: Ratio, data: Data, simulations: int, rng: np.random.Generator) -> float:
+def _factor_pvalue(ratio: Ratio, data: Data, simulation: Simulation) -> float:
     test = ratio.test()
-    law = test.null_law(simulations, rng, 1, ratio.fitted_null(data))
+    law = test.null_law(simulation, ratio.fitted_null(data))
     return test.pvalue(test.observe(data.contrasts()), law)[0]
 
 
-def _projection_pvalue(data: Data, simulations: int, rng: np.random.Generator) -> float:
-    return separability.projection_test(data, "projection", None, simulations, rng, 1).pvalue
+def _projection_pvalue(data: Data, simulation: Simulation) -> float:
+    return separability.projection_test(data, "projection", None, simulation).pvalue

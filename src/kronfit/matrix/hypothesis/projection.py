@@ -17,11 +17,12 @@ from numbers import Integral
 
 import numpy as np
 
-from kronfit.arrays import Array, Seed
+from kronfit.arrays import Array
 from kronfit.errors import InputError, TooLargeError
 from kronfit.matrix.hypothesis.engine import triangle
-from kronfit.matrix.hypothesis.montecarlo import simulate
-from kronfit.matrix.hypothesis.subsets import NoTestError, Shape, by
+from kronfit.matrix.hypothesis.montecarlo import Simulation
+from kronfit.matrix.hypothesis.subsets import NoTestError, Shape
+from kronfit.matrix.theory.thresholds import by
 from kronfit.text import option
 
 MAX_AXES = 4
@@ -159,35 +160,18 @@ def observe(residuals: Array, components: Shape, balanced: bool = True) -> float
     return value
 
 
-def bootstrap(
-    residuals: Array,
-    basis: Array,
-    components: Shape,
-    simulations: int,
-    rng: Seed,
-    workers: int | None,
-) -> Array:
+def bootstrap(residuals: Array, basis: Array, components: Shape, simulation: Simulation) -> Array:
     """The statistic of resampled residuals, centred on that of the data.
 
     `basis` holds orthonormal columns that span the design of the mean.
     """
     centre = contrast(residuals[None], components)[0]
     forms = sum(keep * m * m for keep, m in zip(components, residuals.shape[1:], strict=True))
-    return simulate(
-        partial(statistic, components=components, centre=centre),
-        partial(_resample, residuals, basis),
-        residuals.size + math.prod(components) ** 2 + forms,
-        simulations,
-        rng,
-        workers,
-    )
 
+    def resample(count: int, rng: np.random.Generator) -> Array:
+        batch = residuals[rng.integers(len(residuals), size=(count, len(residuals)))]
+        flat = batch.reshape(*batch.shape[:2], -1)
+        return (flat - basis @ (basis.T @ flat)).reshape(batch.shape)
 
-def _resample(residuals: Array, basis: Array, count: int, rng: np.random.Generator) -> Array:
-    return remove_mean(residuals[rng.integers(len(residuals), size=(count, len(residuals)))], basis)
-
-
-def remove_mean(batch: Array, basis: Array) -> Array:
-    """The residuals of each data set from the orthonormal columns of `basis`."""
-    flat = batch.reshape(*batch.shape[:2], -1)
-    return (flat - basis @ (basis.T @ flat)).reshape(batch.shape)
+    centred = partial(statistic, components=components, centre=centre)
+    return simulation.run(centred, resample, residuals.size + math.prod(components) ** 2 + forms)

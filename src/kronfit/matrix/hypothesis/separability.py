@@ -16,10 +16,11 @@ from kronfit.matrix.general.factors import parameter_count
 from kronfit.matrix.hypothesis import projection
 from kronfit.matrix.hypothesis.data import Data, read_data
 from kronfit.matrix.hypothesis.departure import TERMS, Departure, measure
-from kronfit.matrix.hypothesis.engine import core_statistic, fit
-from kronfit.matrix.hypothesis.montecarlo import MonteCarloTest, compress
+from kronfit.matrix.hypothesis.engine import fit
+from kronfit.matrix.hypothesis.montecarlo import MonteCarloTest, Simulation, compress
 from kronfit.matrix.hypothesis.structures import UNSTRUCTURED
-from kronfit.matrix.hypothesis.subsets import Blocks, NoTestError, Shape, by, largest_blocks
+from kronfit.matrix.hypothesis.subsets import Blocks, NoTestError, Shape, largest_blocks
+from kronfit.matrix.theory.thresholds import by
 from kronfit.results import TestResult, check_simulations
 from kronfit.text import option
 
@@ -59,18 +60,19 @@ def test_separability(
     gives it. `Y`, `mean`, `sample`, `axes` and `value` are as in `mle`.
     """
     one_of("method", method, METHODS)
-    check_simulations(simulations)
-    data = _read(Y, mean, sample, axes, value)
+    simulation = Simulation(check_simulations(simulations), rng, workers)
+    data = read_data(Y, mean, sample, axes, value)
+    require_axes(data.shape)
     if components is not None and method == "auto":
         method = "projection"
     if method == "auto":
         method = default_method(data.shape, data.dof)
     if method.startswith("projection"):
-        result = projection_test(data, method, components, simulations, rng, workers)
+        result = projection_test(data, method, components, simulation)
     elif components is not None:
         raise InputError(f"components= belongs to the projection test, not to {method!r}.")
     else:
-        result = _normal_test(data, method, simulations, rng, workers)
+        result = _normal_test(data, method, simulation)
     departure = measure(data.contrasts())
     return replace(
         result,
@@ -93,14 +95,9 @@ def separability_departure(
 ) -> Departure:
     """The share of the sample covariance that the nearest Kronecker product, and each further
     term, explains. It needs no MLE, and depends on the units of the rows and columns."""
-    data = _read(Y, mean, sample, axes, value)
-    return measure(data.contrasts(), whole_number("terms", terms))
-
-
-def _read(*arguments: Any) -> Data:
-    data = read_data(*arguments)
+    data = read_data(Y, mean, sample, axes, value)
     require_axes(data.shape)
-    return data
+    return measure(data.contrasts(), whole_number("terms", terms))
 
 
 def require_axes(shape: Shape) -> None:
@@ -128,9 +125,7 @@ def bootstrap_from(components: Shape) -> int:
     return BOOTSTRAP_FROM if math.prod(components) > 1 else SINGLE_PROJECTION_FROM
 
 
-def projection_test(
-    data: Data, method: str, components: Any, simulations: int, rng: Seed, workers: int | None
-) -> TestResult:
+def projection_test(data: Data, method: str, components: Any, simulation: Simulation) -> TestResult:
     counts = projection.checked_components(components, data.shape)
     words: dict[str, Any] = {"null": NULL, "details": {"components": counts}}
     title = f"{TITLES['projection']} ({by(counts)} components)"
@@ -152,7 +147,7 @@ def projection_test(
         )
     return TestResult.from_simulations(
         observed,
-        projection.bootstrap(residuals, data.basis, counts, simulations, rng, workers),
+        projection.bootstrap(residuals, data.basis, counts, simulation),
         method=f"{title}, empirical bootstrap",
         assumptions="independent, identically distributed errors with finite fourth moments. It "
         "is conservative, and sees only departures along the leading components",
@@ -173,9 +168,7 @@ def exact_test(method: str, shape: Shape, n: int, dof: int) -> MonteCarloTest:
     return MonteCarloTest(partial(_ratio, n), Blocks(shape, shape), dof)
 
 
-def _normal_test(
-    data: Data, method: str, simulations: int, rng: Seed, workers: int | None
-) -> TestResult:
+def _normal_test(data: Data, method: str, simulation: Simulation) -> TestResult:
     kind = method.removesuffix("-chi2")
     data = data.screened(lambda data: exact_test(kind, data.shape, data.n, data.dof).blocks)
     test, notes = exact_test(kind, data.shape, data.n, data.dof), data.notes
@@ -192,7 +185,7 @@ def _normal_test(
         return _chi_square(observed, df, TITLES[kind], null=NULL, notes=notes)
     return test.result(
         observed,
-        test.null_law(simulations, rng, workers),
+        test.null_law(simulation),
         notes,
         method=f"{TITLES[kind]}, exact Monte Carlo",
         null=NULL,
@@ -235,5 +228,17 @@ def _ratio(n: int, batch: Array, accuracy: float) -> Array:
 
 
 def _core(batch: Array, accuracy: float) -> Array:
-    # This statistic is not stationary at the MLE: its error is the root of the level's.
-    return core_statistic(batch, accuracy**2 / batch[0].size)
+    """tr(C^2) / cells - 1, for the sample covariance C of data whitened by the Kronecker MLE.
+
+    C has the spectrum of the samples' Gram matrix. Castling only multiplies that matrix's
+    departure from a multiple of the identity, by `contraction`. Sung and Hoff (2025) test
+    separability by this spectrum.
+    """
+    count, samples, *shape = batch.shape
+    # This statistic is not stationary at the MLE: its error is the root of the log-determinant's.
+    fitted = fit(batch, [UNSTRUCTURED] * len(shape), accuracy**2 / batch[0].size)
+    rows = fitted.white().reshape(count, samples, -1)
+    gram = rows @ rows.mT
+    excess = np.einsum("bij,bij->b", gram, gram) / np.einsum("bii->b", gram) ** 2 - 1 / samples
+    value = math.prod(shape) * (1 / samples + fitted.contraction**2 * excess) - 1
+    return np.where(np.isfinite(fitted.level), value, np.nan)

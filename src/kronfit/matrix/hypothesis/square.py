@@ -14,10 +14,11 @@ from kronfit.arrays import Array, Seed
 from kronfit.errors import InputError
 from kronfit.linalg.factor import real_array
 from kronfit.matrix.hypothesis.engine import fit
-from kronfit.matrix.hypothesis.montecarlo import MonteCarloTest
+from kronfit.matrix.hypothesis.montecarlo import MonteCarloTest, Simulation
 from kronfit.matrix.hypothesis.structures import DIAGONAL, UNSTRUCTURED
-from kronfit.matrix.hypothesis.subsets import Blocks, NoTestError, by
+from kronfit.matrix.hypothesis.subsets import Blocks, NoTestError
 from kronfit.matrix.samples.chunked import numeric
+from kronfit.matrix.theory.thresholds import by
 from kronfit.results import TestResult
 
 METHOD = "Likelihood-ratio test of row and column dependence in one matrix, exact Monte Carlo"
@@ -49,7 +50,7 @@ def test_square(
         )
     return test.result(
         test.observe(matrix[None]),
-        test.null_law(simulations, rng, workers),
+        test.null_law(Simulation(simulations, rng, workers)),
         tuple(notes),
         method=METHOD,
         null="the entries are independent, with mean zero",

@@ -13,7 +13,7 @@ from kronfit.arrays import Array
 from kronfit.errors import KronfitError
 from kronfit.matrix.hypothesis.engine import castling_axes, one_structured
 from kronfit.matrix.hypothesis.structures import IDENTITY, UNSTRUCTURED
-from kronfit.matrix.theory.thresholds import castlings, zero_mean_verdict
+from kronfit.matrix.theory.thresholds import by, castlings, zero_mean_verdict
 from kronfit.matrix.theory.verdict import Verdict
 
 Shape = tuple[int, ...]
@@ -34,6 +34,10 @@ class Blocks:
     shape: Shape
     block: Shape
     pooled: int | None = None
+
+    @property
+    def whole(self) -> bool:
+        return self.block == self.shape
 
     def windows(self, axis: int) -> list[slice]:
         whole, size = self.shape[axis], self.block[axis]
@@ -60,7 +64,7 @@ class Blocks:
         return tuple(self.shape[k] if k == self.pooled else m for k, m in enumerate(self.block))
 
     def notes(self) -> tuple[str, ...]:
-        if self.block == self.shape:
+        if self.whole:
             return ()
         count, groups = len(self.every()), len(self.groups)
         ways = []
@@ -76,10 +80,6 @@ class Blocks:
             f"the test used {count} subsets of {by(self.block)} adjacent levels, the largest "
             f"usable: {'; '.join(ways)}.",
         )
-
-
-def by(shape: Sequence[int]) -> str:
-    return " x ".join(map(str, shape))
 
 
 def bounded(shape: Sequence[int], dof: int) -> bool:

@@ -8,9 +8,9 @@ import scipy.linalg
 
 from kronfit.matrix.existence.witness import Finding, Witness
 from kronfit.matrix.general.fitting import Data
-from kronfit.matrix.theory.thresholds import sample_size, steps_defined_from
+from kronfit.matrix.theory.thresholds import by, sample_size, steps_defined_from
 from kronfit.matrix.theory.verdict import Verdict
-from kronfit.text import option
+from kronfit.text import option, plain
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,23 +33,16 @@ class Diagnosis:
     __repr__ = __str__
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "verdict": str(self.verdict),
-            "witness": self.witness and self.witness.to_dict(),
-            "dimension": self.dimension,
-            "loglik": self.loglik,
-            "reasons": list(self.reasons),
-            "advice": list(self.advice),
-        }
+        witness = self.witness and self.witness.to_dict()
+        return plain({**vars(self), "verdict": str(self.verdict), "witness": witness})
 
 
 def explain(found: Finding, data: Data) -> Diagnosis:
+    """Why there is no estimate, and what would help."""
     loglik, structure = None, data.structure
-    if found.verdict in (Verdict.UNIQUE, Verdict.NONUNIQUE):
+    if found.verdict is Verdict.NONUNIQUE:
         assert data.residuals is not None and found.descent is not None
         loglik = data.residuals.loglik(found.descent.objective)
-    if found.verdict is Verdict.UNIQUE:
-        return Diagnosis(found.verdict, None, found.dimension, loglik, (), ())
     axes, n = data.samples.axes, data.samples.n
     lost = 0 if data.design.tied else data.design.rank
     free = [k for k, name in enumerate(structure) if name == "unstructured" and axes.shape[k] > 1]
@@ -58,7 +51,7 @@ def explain(found: Finding, data: Data) -> Diagnosis:
     if found.by_shape:
         whose = "any data" if found.verdict is Verdict.UNBOUNDED else "almost all data"
         reasons.append(
-            f"That is so for {whose} of shape {' x '.join(map(str, axes.shape))} with n = {n}"
+            f"That is so for {whose} of shape {by(axes.shape)} with n = {n}"
             + (f", of which the mean uses up {lost}." if lost else ".")
         )
         if found.verdict is Verdict.UNBOUNDED and n - lost >= steps_defined_from(axes.shape):

@@ -4,7 +4,6 @@ In whitened coordinates the factors and the scale are orthogonal, and a factor i
 a covariance matrix from as many vectors as there are fibres along its axis.
 """
 
-from dataclasses import dataclass
 from math import exp, inf, nan, prod
 
 import numpy as np
@@ -19,25 +18,18 @@ from kronfit.matrix.results.record import EstimateRecord
 from kronfit.matrix.theory.verdict import Verdict
 
 
-@dataclass(frozen=True)
 class _Axis:
     """`fibres` is the effective number behind each entry of the factor, or NaN if unknown."""
 
-    factor: Array
-    fibres: Array
-    kernel: Parametric | None
-    structure: str
-
-    @classmethod
-    def of(cls, fit: EstimateRecord, k: int) -> "_Axis":
-        m, name = fit.shape[k], fit.structure[k]
+    def __init__(self, fit: EstimateRecord, k: int) -> None:
+        m, self.root, self.structure = fit.shape[k], fit.roots[k], fit.structure[k]
+        self.factor = matmul(self.root, self.root.T)
         shares = np.ones((m, m)) if fit.observed is None else fit.observed[k]
-        fibres = _entries(fit) / (m * fit.inflation[k]) * np.where(shares > 0, shares, nan)
-        kernel = None
-        if name in KERNELS:
-            kernel = Parametric(name, positions(fit.axes, k, name))
-            kernel = Parametric(name, kernel.points, kernel.parameter.scale.working(fit.rho[k]))
-        return cls(matmul(fit.roots[k], fit.roots[k].T), fibres, kernel, name)
+        self.fibres = _entries(fit) / (m * fit.inflation[k]) * np.where(shares > 0, shares, nan)
+        self.kernel = None
+        if (name := self.structure) in KERNELS:
+            start = Parametric(name, positions(fit.axes, k, name))
+            self.kernel = Parametric(name, start.points, start.parameter.scale.working(fit.rho[k]))
 
     @property
     def rho_se(self) -> float:
@@ -63,9 +55,9 @@ class _Axis:
         counts = np.sqrt(self.fibres.diagonal())
         return 2 * factor**2 / np.outer(counts, counts)
 
-    def size_variance(self, root: Array) -> float:
+    def size_variance(self) -> float:
         """What this factor adds to the variance of the logarithm of the overall variance."""
-        m = len(self.factor)
+        m, root = len(self.factor), self.root
         if self.kernel is not None:
             return (inner(matmul(root.T, root), self.kernel.direction) / m * self.rho_se) ** 2
         if self.structure not in FREE_VARIANCES:
@@ -99,9 +91,9 @@ def parameters(fit: EstimateRecord, level: float) -> pd.DataFrame:
         width = exp(min(z * log_se, 700.0))
         rows.append((term, name, value, value * log_se, value * bias / width, value * bias * width))
 
-    axes = [_Axis.of(fit, k) for k in range(len(fit.shape))]
-    spread = 2 * fit.inflation[-1] / (_entries(fit) * _seen(fit))
-    spread += sum(axis.size_variance(root) for axis, root in zip(axes, fit.roots, strict=True))
+    axes = [_Axis(fit, k) for k in range(len(fit.shape))]
+    log_variance = 2 * fit.inflation[-1] / (_entries(fit) * _seen(fit))
+    log_variance += sum(axis.size_variance() for axis in axes)
     name, value, slope = "variance", fit.variance, fit.scale_slope
     if fit.df <= 2:
         name, value = "scale", fit.scale
@@ -109,7 +101,7 @@ def parameters(fit: EstimateRecord, level: float) -> pd.DataFrame:
         slope -= 2 / (fit.df - 2)
     # The MLE divides by n; with many cells that bias is far larger than the standard error.
     bias = fit.n / _freedom(fit) if _freedom(fit) > 0 else nan
-    positive("overall", name, value, (spread + slope**2 * fit.df_variance) ** 0.5, bias)
+    positive("overall", name, value, (log_variance + slope**2 * fit.df_variance) ** 0.5, bias)
     if fit.df_variance:
         positive("overall", "df", fit.df, fit.df_variance**0.5 if _entries(fit) > 0 else nan)
     for k, axis in enumerate(axes):
@@ -127,7 +119,7 @@ def parameters(fit: EstimateRecord, level: float) -> pd.DataFrame:
 
 
 def correlations(fit: EstimateRecord, k: int, level: float) -> pd.DataFrame:
-    axis, z = _Axis.of(fit, k), _quantile(level)
+    axis, z = _Axis(fit, k), _quantile(level)
     sizes = np.sqrt(axis.factor.diagonal())
     i, j = np.triu_indices(len(sizes), 1)
     r = np.clip(axis.factor[i, j] / (sizes[i] * sizes[j]), -1 + 1e-16, 1 - 1e-16)

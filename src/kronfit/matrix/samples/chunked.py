@@ -102,7 +102,7 @@ class Samples:
         """Combine `function(chunk, index of its first sample, *args)` over chunks of samples.
 
         A chunk has one flat sample a row and must not be written to. On Dask the function runs
-        where the data lie, so it and its arguments are pickled, and only its results travel.
+        where the data lie, so it is pickled with its arguments and all that it closes over.
         """
         task = partial(_over_block, function, args, combine)
         if not self.remote:

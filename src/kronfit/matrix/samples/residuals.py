@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from math import log, pi, prod
 from typing import Any
 
@@ -112,8 +112,12 @@ class Residuals:
 
     def add_up(self, function: Callable[..., Parts], *args: Any, combine: Combine = add) -> Parts:
         """Combine `function(z, *args)` over standardised chunks z of shape (samples, *dims)."""
-        task = partial(_on_residuals, self._centring, self.dims, function)
-        return self.samples.add_up(task, *args, combine=combine)
+        centring, dims = self._centring, self.dims  # so that the task does not carry the samples
+
+        def task(chunk: Array, start: int) -> Parts:
+            return function(_filled(centring(chunk, start)).reshape(-1, *dims), *args)
+
+        return self.samples.add_up(task, combine=combine)
 
     def condensed(self) -> Array | None:
         """As many samples as cells with the same scatter, if that loses no accuracy."""
@@ -134,7 +138,8 @@ class Residuals:
     def gathered(self, standard: bool = True) -> Array:
         """All the residual samples in one array, in standard units or in the user's."""
         require_memory(16 * self.count * self.size, "Holding the samples", "Use fewer samples.")
-        (parts,) = self.samples.add_up(_listed, self._centring if standard else self._raw)
+        centring = self._centring if standard else self._raw
+        (parts,) = self.samples.add_up(lambda chunk, start: ([centring(chunk, start)],))
         return np.concatenate(parts).reshape(-1, *self.dims)
 
     def sketch(self, rng: np.random.Generator) -> Array:
@@ -146,12 +151,6 @@ class Residuals:
         return mixed.reshape(-1, *self.dims) / np.sqrt(self.count)
 
 
-def _on_residuals(
-    centring: Centring, dims: tuple[int, ...], function: Any, chunk: Array, start: int, *args: Any
-) -> Parts:
-    return function(_filled(centring(chunk, start)).reshape(-1, *dims), *args)
-
-
 def _filled(z: Array) -> Array:
     """A chunk that the mean has used up becomes one sample of zeros, which adds nothing."""
     return z if len(z) else np.zeros((1, z.shape[1]))
@@ -161,10 +160,6 @@ def _squares(chunk: Array, start: int, centring: Centring, whole: bool) -> Parts
     z = _filled(centring(chunk, start))
     with np.errstate(all="ignore"):
         return (unfold.half_gram(z, 1) if whole else np.einsum("ip,ip->p", z, z),)
-
-
-def _listed(chunk: Array, start: int, centring: Centring) -> Parts:
-    return ([centring(chunk, start)],)
 
 
 def _mixed(chunk: Array, start: int, centring: Centring, count: int, seed: int) -> Parts:
@@ -207,13 +202,11 @@ def _sizes(chunk: Array, start: int) -> Parts:
     return logs.sum(axis=0), np.count_nonzero(sizes, axis=0), sizes.max(axis=0)
 
 
-def _merged_sizes(a: Parts, b: Parts) -> Parts:
-    return a[0] + b[0], a[1] + b[1], np.maximum(a[2], b[2])
-
-
 def swamping(samples: Samples) -> str:
     """A sentence on an entry so large that the other samples are lost in its rounding, if any."""
-    logs, counts, largest = samples.add_up(_sizes, combine=_merged_sizes)
+    logs, counts, largest = samples.add_up(
+        _sizes, combine=lambda a, b: (a[0] + b[0], a[1] + b[1], np.maximum(a[2], b[2]))
+    )
     excess = np.log(np.where(counts > 0, largest, 1.0)) - logs / np.maximum(counts, 1)
     cell = int(np.argmax(excess))
     if excess[cell] < np.log(1e8):

@@ -109,7 +109,10 @@ class Frame:
     def add_up(self, function: Callable[..., Parts], *args: Any, combine: Combine = add) -> Parts:
         """Combine `function(z, *args)` over whitened chunks z; `place` finds their axes."""
         if isinstance(self.source, Residuals):
-            return self.source.add_up(_streamed, self._whiteners, function, args, combine=combine)
+            whiteners = self._whiteners
+            return self.source.add_up(
+                lambda z: function(_whitened(laid_out(z), whiteners), *args), combine=combine
+            )
         chunks, pending = self.source, self._pending
         self._pending = [None] * len(self.dims)
 
@@ -121,7 +124,7 @@ class Frame:
 
     def half_grams(self, axes: Sequence[int]) -> list[Array]:
         """Lower triangles of the sample covariance along each axis; I at a maximum."""
-        sums = self.add_up(_half_grams, axes)
+        sums = self.add_up(lambda z: tuple(unfold.half_gram(z, place(k, z)) for k in axes))
         for k, total in zip(axes, sums, strict=True):
             total /= self.fibres[k]
         return list(sums)
@@ -171,13 +174,3 @@ def _whitened(z: Array, whiteners: Sequence[Array | None]) -> Array:
         if lower is not None:
             z = unfold.lower_along(lower, z, place(k, z))
     return z
-
-
-def _streamed(
-    z: Array, whiteners: Sequence[Array | None], function: Callable[..., Parts], args: Parts
-) -> Parts:
-    return function(_whitened(laid_out(z), whiteners), *args)
-
-
-def _half_grams(z: Array, axes: Sequence[int]) -> Parts:
-    return tuple(unfold.half_gram(z, place(k, z)) for k in axes)

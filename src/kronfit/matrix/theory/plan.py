@@ -41,7 +41,7 @@ class Plan:
     def __str__(self) -> str:
         mean = {0: "zero mean", 1: "free mean"}.get(self.mean_rank)
         lines = [
-            f"Samples of {' x '.join(map(str, self.shape))}, "
+            f"Samples of {thresholds.by(self.shape)}, "
             f"{mean or f'regression mean of rank {self.mean_rank}'}, in general position",
             f"  likelihood bounded from n = {self.bounded}",
             f"  MLE exists from         n = {self.exists}",

@@ -24,6 +24,11 @@ class SampleSize(NamedTuple):
     unique: int
 
 
+def by(shape: Iterable[int]) -> str:
+    """A shape as it is read aloud: 4 x 5."""
+    return " x ".join(map(str, shape))
+
+
 def checked_shape(shape: Iterable[int]) -> tuple[int, ...]:
     lengths = tuple(shape) if isinstance(shape, Iterable) else ()
     if not lengths:
