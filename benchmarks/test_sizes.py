@@ -19,9 +19,9 @@ from scipy.special import chdtrc
 
 import kronfit as kf
 from kronfit.matrix.hypothesis import projection
-from kronfit.matrix.hypothesis.data import read_data
 from kronfit.matrix.hypothesis.factor import Ratio
 from kronfit.matrix.hypothesis.montecarlo import Simulation, compress
+from kronfit.matrix.hypothesis.replicates import read_data
 from kronfit.matrix.hypothesis.separability import exact_test
 from kronfit.matrix.hypothesis.square import square_test
 from kronfit.parallel import seeded_map

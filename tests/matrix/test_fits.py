@@ -13,7 +13,7 @@ from scipy.optimize import minimize
 import kronfit as kf
 from kronfit.matrix.general import fitting as general
 from kronfit.matrix.general.factors import STRUCTURES
-from kronfit.matrix.hypothesis.data import read_data
+from kronfit.matrix.hypothesis.replicates import read_data
 from kronfit.matrix.samples.means import design_for
 from kronfit.matrix.samples.source import read_samples
 
@@ -164,7 +164,7 @@ def test_score_is_the_gradient(structure, gaps, df, weight, mean):
     Y = correlated(3, 16, *(3, 4, 2)[: len(structure)])
     samples = read_samples(with_gaps(Y) if gaps else Y)
     model, point = general.start(
-        general.Data(samples, design_for(mean, samples), structure), df, weight
+        general.Problem(samples, design_for(mean, samples), structure), df, weight
     )
     rng = np.random.default_rng(0)
     point = model.moved(point, 0.05 * model.random_tangent(point, rng))

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 import kronfit as kf
 from kronfit.matrix.existence import certificates
 from kronfit.matrix.existence.descent import Descent
-from kronfit.matrix.samples.whitened import Frame
+from kronfit.matrix.samples.whitened import Whitened
 
 seeds = st.integers(0, 2**32).map(np.random.default_rng)
 VERDICTS = ["unique", "nonunique", "not_attained", "unbounded"]
@@ -154,7 +154,7 @@ def test_large_blocks_and_tensors(verdict):
 @given(seeds, st.sampled_from(VERDICTS[1:3]), st.integers(1, 8))
 def test_no_certificate_passes_at_any_iterate_when_a_subspace_is_tight(rng, verdict, size):
     Y = disguised(rng, with_verdict(rng, verdict, 6, (2, 1), (size, 3)))
-    descent = Descent(Frame.holding(Y, 1e-15))
+    descent = Descent(Whitened.holding(Y, 1e-15))
     descent.evaluate()
     for _ in range(12):
         descent.newton_step(1e-12)
@@ -166,11 +166,11 @@ def test_no_certificate_passes_at_any_iterate_when_a_subspace_is_tight(rng, verd
 @pytest.mark.parametrize("shape", [(5, 3), (2, 4, 3)])
 def test_hessian_is_the_second_derivative_of_the_profile(shape):
     rng = np.random.default_rng(0)
-    descent = Descent(Frame.holding(rng.standard_normal((4, *shape)), 1e-15))
+    descent = Descent(Whitened.holding(rng.standard_normal((4, *shape)), 1e-15))
     descent.evaluate()
     while descent.residual > 1e-10:
         descent.newton_step(1e-12)
-    Z, x = descent.frame.samples(), descent.random_tangent(rng)
+    Z, x = descent.white.samples(), descent.random_tangent(rng)
 
     def objective(t):
         matrices = [np.eye(m) for m in shape]

@@ -1,6 +1,6 @@
 """One named factor of a Kronecker product: its labels, and its factorisations, made once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -48,7 +48,7 @@ class FactorCheck:
         return f"{self.axis}: {', '.join(findings)}"
 
 
-class Factor:
+class NamedFactor:
     """A square matrix. Rank and sign are judged on its correlations, so units do not matter."""
 
     def __init__(self, name: str, matrix: Any, labels: Iterable[Any] | None = None) -> None:
@@ -74,10 +74,8 @@ class Factor:
     def _take_labels(self, frame: Any) -> None:
         unnamed = tuple(range(self.size))
         columns, rows = _keys(frame.columns), _keys(getattr(frame, "index", unnamed))
-        # A table read from a file has text for its header, even where its row labels are numbers.
-        place = {str(label): i for i, label in enumerate(columns)}
-        if len(place) == self.size and set(place) == set(map(str, rows)):
-            self.matrix = self.matrix[:, [place[str(label)] for label in rows]]
+        if (order := column_order(rows, columns)) is not None:
+            self.matrix = self.matrix[:, order]
         elif rows == unnamed:
             rows = columns
         elif columns not in (unnamed, rows):
@@ -191,15 +189,15 @@ class Factor:
     def logdet(self) -> float:
         return 2 * float(np.log(np.diag(self.cholesky())).sum())
 
-    def inverse(self) -> "Factor":
+    def inverse(self) -> "NamedFactor":
         inverse = self.solve(np.eye(self.size))
-        return Factor(self.name, (inverse + inverse.T) / 2, self.labels)
+        return NamedFactor(self.name, (inverse + inverse.T) / 2, self.labels)
 
-    def transpose(self) -> "Factor":
+    def transpose(self) -> "NamedFactor":
         return type(self)(self.name, self.matrix.T, self.labels)
 
 
-class TriangularFactor(Factor):
+class TriangularFactor(NamedFactor):
     """A Cholesky factor, its transpose or its inverse: triangular, with a positive diagonal."""
 
     def solve(self, block: Array) -> Array:
@@ -209,8 +207,16 @@ class TriangularFactor(Factor):
     def logdet(self) -> float:
         return float(np.log(np.diag(self.matrix)).sum())
 
-    def inverse(self) -> Factor:
+    def inverse(self) -> NamedFactor:
         return TriangularFactor(self.name, self.solve(np.eye(self.size)), self.labels)
+
+
+def column_order(rows: Sequence[Any], columns: Sequence[Any]) -> list[int] | None:
+    """The order that puts a table's columns as its rows, if they have the same distinct labels."""
+    # A table read from a file has text for its header, even where its row labels are numbers.
+    place = {str(label): i for i, label in enumerate(columns)}
+    same = len(place) == len(columns) == len(rows) and set(place) == set(map(str, rows))
+    return [place[str(label)] for label in rows] if same else None
 
 
 def real_array(values: Any, what: str) -> Array:

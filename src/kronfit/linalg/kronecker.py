@@ -16,7 +16,13 @@ from kronfit.arrays import Array, Seed, generator_from
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
 from kronfit.linalg.blas import along, matmul
-from kronfit.linalg.factor import Factor, FactorCheck, SingularError, TriangularFactor, real_array
+from kronfit.linalg.factor import (
+    FactorCheck,
+    NamedFactor,
+    SingularError,
+    TriangularFactor,
+    real_array,
+)
 
 BLOCK = 2**21  # numbers held at once in a product over cells
 GATHER_COST = 50  # of looking up one entry of a factor, in multiplications by BLAS
@@ -66,7 +72,9 @@ class Kronecker(LinearOperator):
         labels = labels or {}
         self.variance = float(scale)
         self._factors = {
-            name: matrix if isinstance(matrix, Factor) else Factor(name, matrix, labels.get(name))
+            name: matrix
+            if isinstance(matrix, NamedFactor)
+            else NamedFactor(name, matrix, labels.get(name))
             for name, matrix in factors.items()
         }
         self._require_axes(labels)
@@ -203,7 +211,7 @@ class Kronecker(LinearOperator):
         weight = self._at(axis, row, column)
         if weight < 0:
             first = next(iter(rest.values()))
-            rest[first.name] = Factor(first.name, -first.matrix, first.labels)
+            rest[first.name] = NamedFactor(first.name, -first.matrix, first.labels)
         return Kronecker(rest, self.variance * abs(weight))
 
     def select(self, levels: Mapping[str, Iterable[Any]]) -> "Kronecker":
@@ -214,7 +222,7 @@ class Kronecker(LinearOperator):
             whole = factors[name]
             keep = whole.positions(wanted)
             labels = [whole.labels[i] for i in keep] if whole.labels else keep
-            factors[name] = Factor(name, whole.matrix[np.ix_(keep, keep)], labels)
+            factors[name] = NamedFactor(name, whole.matrix[np.ix_(keep, keep)], labels)
         return Kronecker(factors, self.variance)
 
     def reorder(self, *axes: str) -> "Kronecker":
@@ -238,7 +246,7 @@ class Kronecker(LinearOperator):
         positions = [factor.positions(table[name]) for name, factor in self._factors.items()]
         return CellCovariance(self, positions)
 
-    def _map(self, change: Callable[[Factor], Factor], variance: float) -> "Kronecker":
+    def _map(self, change: Callable[[NamedFactor], NamedFactor], variance: float) -> "Kronecker":
         return Kronecker({name: change(f) for name, f in self._factors.items()}, variance)
 
     def _require_axes(self, names: Iterable[str], every: bool = False) -> None:

@@ -15,16 +15,16 @@ from kronfit.linalg.blas import matmul, threads_for
 from kronfit.matrix.existence.descent import Descent
 from kronfit.matrix.existence.judge import judge
 from kronfit.matrix.general import fitting as general
+from kronfit.matrix.general.cross_validation import choose_weight
 from kronfit.matrix.general.factors import structure_for
-from kronfit.matrix.general.fitting import Control, Data
+from kronfit.matrix.general.fitting import Control, Problem
 from kronfit.matrix.general.likelihood import check_matrix_t
-from kronfit.matrix.general.validation import choose_weight
 from kronfit.matrix.results.diagnosis import Diagnosis, explain
 from kronfit.matrix.results.estimate import Estimate
 from kronfit.matrix.samples.means import design_for
 from kronfit.matrix.samples.residuals import Residuals
 from kronfit.matrix.samples.source import read_samples
-from kronfit.matrix.samples.whitened import Frame
+from kronfit.matrix.samples.whitened import Whitened
 from kronfit.matrix.theory.verdict import MLEError, Verdict
 from kronfit.text import option
 
@@ -74,7 +74,7 @@ def mle(
     if freedom != inf:
         check_matrix_t(samples.axes.shape)
     with threads_for(max(samples.axes.shape)):
-        data = Data(samples, design_for(mean, samples), names)
+        data = Problem(samples, design_for(mean, samples), names)
         plain = {*names} == {"unstructured"} and weight == 0 and freedom == inf
         if not plain or data.design.tied or (residuals := data.residuals) is None:
             if method != "auto":
@@ -90,7 +90,7 @@ def mle(
         descent = found.descent if method == "auto" else _flip_flop(residuals, tol, limit)
         roots = [np.ones((1, 1))] * len(names)
         for j, k in enumerate(residuals.kept):
-            roots[k] = descent.frame.roots[j] / residuals.scales[j][:, None]
+            roots[k] = descent.white.roots[j] / residuals.scales[j][:, None]
         fit = _assemble(data, found.verdict, roots, _trace(residuals, descent), data.coefficients)
         return replace(fit, dimension=found.dimension)
 
@@ -136,7 +136,7 @@ def _trace(residuals: Residuals, descent: Descent) -> Array:
 
 
 def _flip_flop(residuals: Residuals, tolerance: float, limit: int | None) -> Descent:
-    descent = Descent(Frame.of(residuals))
+    descent = Descent(Whitened.of(residuals))
     for _ in range(limit or SWEEPS):
         descent.evaluate()
         if descent.residual <= tolerance and descent.exact:
@@ -150,8 +150,10 @@ def _flip_flop(residuals: Residuals, tolerance: float, limit: int | None) -> Des
     )
 
 
-def _fit_general(data: Data, df: float | None, weight: float | None, control: Control) -> Estimate:
-    if data.survey is not None and df != inf:
+def _fit_general(
+    data: Problem, df: float | None, weight: float | None, control: Control
+) -> Estimate:
+    if data.observed is not None and df != inf:
         raise InputError(
             "The matrix t needs complete samples. Drop those with NaN, or leave out df."
         )
@@ -171,9 +173,9 @@ def _fit_general(data: Data, df: float | None, weight: float | None, control: Co
     if df is None and model.df == inf:
         note = "The tails are no heavier than normal, so df is infinite."
         fit = replace(fit, notes=(note, *fit.notes))
-    if data.survey is not None:
-        n_missing = int(data.samples.values.size - data.survey.counts.sum())
-        fit = replace(fit, observed=tuple(data.survey.shares), n_missing=n_missing)
+    if data.observed is not None:
+        n_missing = int(data.samples.values.size - data.observed.counts.sum())
+        fit = replace(fit, observed=tuple(data.observed.shares), n_missing=n_missing)
     return replace(
         fit,
         scale=exp(point.log_scale) * fit.scale,
@@ -188,7 +190,7 @@ def _fit_general(data: Data, df: float | None, weight: float | None, control: Co
 
 
 def _assemble(
-    data: Data, verdict: Verdict, roots: Sequence[Array], trace: Array, coefficients: Array
+    data: Problem, verdict: Verdict, roots: Sequence[Array], trace: Array, coefficients: Array
 ) -> Estimate:
     """The normal estimate with these Cholesky factors, each rescaled to a mean variance of 1."""
     design, axes, notes = data.design, data.samples.axes, []

@@ -20,7 +20,7 @@ from kronfit.errors import InputError
 from kronfit.limits import require_memory
 from kronfit.linalg import unfold
 from kronfit.matrix.api import mle
-from kronfit.matrix.general.likelihood import Law
+from kronfit.matrix.general.likelihood import Density
 from kronfit.matrix.results.estimate import Estimate
 from kronfit.matrix.samples.means import design_for
 from kronfit.matrix.samples.residuals import residuals_of
@@ -38,17 +38,17 @@ class CoreShrinkage:
     weight: float
     kronecker: Estimate
     spectrum: Array
-    spread: Array
+    sample_root: Array
 
     @property
     def covariance(self) -> LinearOperator:
-        sample = aslinearoperator(self.spread.T) @ aslinearoperator(self.spread)
+        sample = aslinearoperator(self.sample_root.T) @ aslinearoperator(self.sample_root)
         return (1 - self.weight) * sample + self.weight * self.kronecker.covariance
 
     def dense(self) -> Array:
-        size = self.spread.shape[1]
+        size = self.sample_root.shape[1]
         require_memory(32 * size**2, "The full matrix", "Use the operator `covariance`.")
-        sample = unfold.gram(self.spread, 1)
+        sample = unfold.gram(self.sample_root, 1)
         return (1 - self.weight) * sample + self.weight * self.kronecker.covariance.dense()
 
 
@@ -66,15 +66,15 @@ def core_shrinkage(
     residuals = residuals_of(samples, design, "core shrinkage")
     count = residuals.count if dof is None else number("dof", dof, 0, np.inf)
     fit, size = mle(samples, mean=design), residuals.size
-    spread = residuals.gathered(standard=False).reshape(-1, size) / samples.n**0.5
-    if len(spread) > size:
-        spread = scipy.linalg.qr(spread, mode="raw")[1]
+    sample_root = residuals.gathered(standard=False).reshape(-1, size) / samples.n**0.5
+    if len(sample_root) > size:
+        sample_root = scipy.linalg.qr(sample_root, mode="raw")[1]
     whitened = unfold.each_along(
-        Law.of(fit.roots, fit.scale).whiteners, spread.reshape(-1, *fit.shape)
+        Density.of(fit.roots, fit.scale).whiteners, sample_root.reshape(-1, *fit.shape)
     )
     spectrum = np.zeros(size)
-    spectrum[: len(spread)] = scipy.linalg.svdvals(whitened.reshape(-1, size)) ** 2
-    return CoreShrinkage(_best_weight(spectrum, count), fit, spectrum, spread)
+    spectrum[: len(sample_root)] = scipy.linalg.svdvals(whitened.reshape(-1, size)) ** 2
+    return CoreShrinkage(_best_weight(spectrum, count), fit, spectrum, sample_root)
 
 
 def _best_weight(spectrum: Array, n: float) -> float:

@@ -18,7 +18,7 @@ from kronfit.matrix.existence import square_pair
 from kronfit.matrix.existence.descent import Descent
 from kronfit.matrix.existence.witness import Witness, witness_for
 from kronfit.matrix.samples.residuals import Residuals
-from kronfit.matrix.samples.whitened import HELD_ENTRIES, Frame
+from kronfit.matrix.samples.whitened import HELD_ENTRIES, Whitened
 from kronfit.matrix.theory.thresholds import castlings
 
 _STORED_ENTRIES = 1 << 25
@@ -75,35 +75,35 @@ def _row_root(samples: Array, precision_root: Array) -> Array:
     return root / (unfold.norm(root) or 1.0)
 
 
-def _precision_root(frame: Frame, tolerance: float) -> Array | None:
+def _precision_root(white: Whitened, tolerance: float) -> Array | None:
     """P with P P' the maximising precision of the shorter axis, from a fit at the last stage."""
-    stages = _castle(frame.samples())
-    easy = Descent(Frame.holding(stages[-1].samples.transpose(1, 0, 2), frame.rounding))
+    stages = _castle(white.samples())
+    easy = Descent(Whitened.holding(stages[-1].samples.transpose(1, 0, 2), white.rounding))
     easy.sweep_while_fast(tolerance)
     for _ in range(30):
-        if easy.frame.noise > _CLEAN:
+        if easy.white.noise > _CLEAN:
             return None
         if easy.residual <= tolerance or easy.stalled:
             break
         easy.newton_step(tolerance)
-    root = easy.frame.whiteners[1].T
+    root = easy.white.whiteners[1].T
     for stage in stages[:0:-1]:
         # Only the last stage can be unturned, and then the stage above needs its column covariance.
         root = _row_root(stage.samples, root) if stage.turned else scipy.linalg.inv(root).T
     return root if easy.residual < _CONVERGED else None
 
 
-def short_cut(frame: Frame, count: int, tolerance: float) -> Array | None:
+def short_cut(white: Whitened, count: int, tolerance: float) -> Array | None:
     """The whitener of the shorter axis that castling or a closed form gives, if it is sound."""
-    dims = frame.dims
-    if len(dims) != 2 or frame.entries != count * prod(dims) or not frame.noise < _CLEAN:
+    dims = white.dims
+    if len(dims) != 2 or white.entries != count * prod(dims) or not white.noise < _CLEAN:
         return None
     root: Array | None
     if dims[0] == dims[1] and count == 2:
         # Rounding splits a pencil's repeated eigenvalue, and its eigenvectors then nearly coincide.
-        root, least = square_pair.precision_root(frame.samples()), 1e3 * frame.noise**0.5
-    elif _stage_count(dims, count) > 1 and frame.entries <= HELD_ENTRIES // 8:
-        root, least = _precision_root(frame, tolerance / 100), _SINGULAR
+        root, least = square_pair.precision_root(white.samples()), 1e3 * white.noise**0.5
+    elif _stage_count(dims, count) > 1 and white.entries <= HELD_ENTRIES // 8:
+        root, least = _precision_root(white, tolerance / 100), _SINGULAR
     else:
         return None
     if root is None or not np.isfinite(root).all():
@@ -121,11 +121,11 @@ def witness_of_shape(residuals: Residuals) -> Witness | None:
     """
     if not _stage_count(residuals.dims, residuals.count):
         return None
-    descent = Descent(Frame.of(residuals))
+    descent = Descent(Whitened.of(residuals))
     descent.evaluate()
     descent.flip_flop()
-    frame = Frame.of(residuals) if descent.frame.noise > _CLEAN / 10 else descent.frame
-    stages = _castle(frame.samples()[-residuals.count :])
+    white = Whitened.of(residuals) if descent.white.noise > _CLEAN / 10 else descent.white
+    stages = _castle(white.samples()[-residuals.count :])
     _, n, short = stages[-1].samples.shape
     columns: Array = np.eye(short)
     dependencies = 0
@@ -137,4 +137,4 @@ def witness_of_shape(residuals: Residuals) -> Witness | None:
         block = (columns, rows) if stage.turned else (rows, columns)
         columns = scipy.linalg.qr(block[1])[0][:, block[1].shape[1] :]
         dependencies = block[0].shape[1]
-    return witness_for(residuals, {k: matmul(frame.whiteners[k].T, block[k]) for k in (0, 1)})
+    return witness_for(residuals, {k: matmul(white.whiteners[k].T, block[k]) for k in (0, 1)})

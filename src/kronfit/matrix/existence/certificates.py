@@ -1,9 +1,9 @@
-"""Proofs, from a nearly converged fit, that the maximum exists and that it is or is not unique.
+"""Proofs, from a nearly converged fit, that the maximum exists and is unique.
 
-A small residual alone proves nothing: it also tends to 0 when no maximum is attained. For
-matrices, call a subspace U of the shorter axis *tight* if the samples map it into a subspace
-that fills the same share of the longer axis. A bounded likelihood has a unique maximum exactly
-when no proper subspace is tight. docs/existence.md has the arguments.
+For matrices, a subspace of the shorter axis is *tight* if the samples map it into one that fills
+the same share of the longer axis. A bounded likelihood has a unique maximum exactly when no proper
+subspace is tight (King 1994; Amendola, Kohn, Reichenbach and Seigal 2021). The numerical tests of
+that are our own. A small residual is not one: it also tends to 0 when no maximum is attained.
 """
 
 from math import gcd
@@ -16,7 +16,7 @@ from kronfit.linalg import krylov, unfold
 from kronfit.linalg.blas import along, matmul, routine
 from kronfit.linalg.symmetric import cholesky_or_none
 from kronfit.matrix.existence.descent import Descent
-from kronfit.matrix.samples.chunked import Parts
+from kronfit.matrix.samples.chunked import Sums
 from kronfit.matrix.samples.whitened import place
 
 RISK = 1e-9  # the chance, over our own random numbers, that the curvature test passes wrongly
@@ -25,28 +25,28 @@ _PRECISE_ENOUGH = 1e-12  # a residual this small counts as converged, whatever w
 
 def slack(descent: Descent) -> float:
     """What rounding of the data can hide. A zero block filled with noise counts by its square."""
-    return 10 * max(descent.frame.dims) * descent.frame.noise**2 + 1e-15
+    return 10 * max(descent.white.dims) * descent.white.noise**2 + 1e-15
 
 
 def is_bounded(descent: Descent) -> bool:
     """For matrices: a subspace that the samples shrink keeps the residual above gcd / m."""
-    dims = descent.frame.dims
+    dims = descent.white.dims
     if len(dims) != 2 or not descent.exact:
         return False
     # Some unbounded data sit exactly on the bound, so keep well clear of it.
     return min(dims) ** 0.5 * descent.residual / 2 + slack(descent) < 0.8 * gcd(*dims) / max(dims)
 
 
-def spreads_everywhere(descent: Descent, hidden: float) -> bool:
+def spreads_everywhere(descent: Descent, rounding: float) -> bool:
     """For matrices with a bounded likelihood: prove that no subspace is tight.
 
     A tight subspace splits each whitened sample Z into two blocks, up to the residual. An
     isolated eigenvector of Z'Z then lies in one block, and so do its images under all samples,
     back and forth. If those images have weight in every direction, there is no such split.
     """
-    frame, short, long = descent.frame, descent.moving[0], descent.longest
-    unit = frame.fibres[long]
-    (square,) = frame.add_up(  # Z'Z for the first sample that is not zero
+    white, short, long = descent.white, descent.moving[0], descent.longest
+    unit = white.fibres[long]
+    (square,) = white.add_up(  # Z'Z for the first sample that is not zero
         lambda z: (unfold.gram(np.ascontiguousarray(z[:, 0]), short),),
         combine=lambda a, b: a if a[0].any() else b,
     )
@@ -58,14 +58,14 @@ def spreads_everywhere(descent: Descent, hidden: float) -> bool:
     if not isolation[best] > 1e-8 * values[-1]:
         return False
     (error,) = descent.errors
-    leak = max(frame.dims) * (unfold.norm(matmul(error, error)) ** 0.5 + hidden)
-    blur = (2 * values[-1]) ** 0.5 / isolation[best]
+    off_block = max(white.dims) * (unfold.norm(matmul(error, error)) ** 0.5 + rounding)
+    sensitivity = (2 * values[-1]) ** 0.5 / isolation[best]
     factor, source, target = vectors[:, best + 1 : best + 2], short, long
     for steps in range(1, 13):
-        needed = 2 * leak * (blur + steps) ** 2 + 1e-11
+        needed = 2 * off_block * (sensitivity + steps) ** 2 + 1e-11
         if needed > 0.5:
             return False
-        weight = frame.add_up(images, factor, source, target)[0] / frame.fibres[source]
+        weight = white.add_up(images, factor, source, target)[0] / white.fibres[source]
         m = len(weight)
         if cholesky_or_none(unfold.plus_identity(weight.copy(order="F"), -needed / m)) is not None:
             return True
@@ -74,26 +74,24 @@ def spreads_everywhere(descent: Descent, hidden: float) -> bool:
             return False
         source, target = target, source
         # Fewer columns give less weight everywhere, so the proof stands, and they cost less.
-        rank = min(rank, 8 + int(10 * frame.dims[target] / frame.n))
+        rank = min(rank, 8 + int(10 * white.dims[target] / white.n))
         factor = np.empty((m, rank))
         factor[order - 1] = np.tril(root[:, :rank])
     return False
 
 
-def images(z: Array, factor: Array, source: int, target: int) -> Parts:
+def images(z: Array, factor: Array, source: int, target: int) -> Sums:
     return (unfold.half_gram(along(factor.T, z, place(source, z)), place(target, z)),)
 
 
-def curves_everywhere(descent: Descent, hidden: float, rng: np.random.Generator) -> bool:
+def curves_everywhere(descent: Descent, rounding: float, rng: np.random.Generator) -> bool:
     """For any number of axes: show that the Hessian outweighs the gradient in all directions.
 
-    Along a geodesic the curvature decays no faster than the spread of the direction allows, so
-    above `floor` the objective turns upwards on every ray. Conjugate gradients cannot remove the
-    part of a random vector that lies along an eigenvalue below the floor, and that part is
-    smaller than RISK only with that probability.
+    Along a geodesic the curvature decays no faster than the direction's eigenvalues allow, so
+    above `floor` the objective turns upwards on every ray.
     """
-    dims = descent.frame.dims
-    slope = unfold.norm(descent.pack(descent.errors)) + hidden
+    dims = descent.white.dims
+    slope = unfold.norm(descent.pack(descent.errors)) + rounding
     floor = slope * (2 * sum(dims)) ** 0.5 * (2 + len(dims) ** 0.5) + 1e-13
     probe = descent.random_tangent(rng)
     return krylov.eigenvalues_exceed(descent.hessian, floor, probe, RISK, step_limit(descent))
@@ -101,17 +99,17 @@ def curves_everywhere(descent: Descent, hidden: float, rng: np.random.Generator)
 
 def step_limit(descent: Descent) -> int:
     """For conjugate gradients on the Hessian, where a proof depends on their convergence."""
-    return 300 + 40 * max(descent.frame.dims)
+    return 300 + 40 * max(descent.white.dims)
 
 
 def is_unique(descent: Descent, bounded: bool, tolerance: float, rng: np.random.Generator) -> bool:
     """Whether the fit is at a unique maximum, by the cheapest certificate that applies."""
-    noise = descent.frame.noise
+    noise = descent.white.noise
     if not (descent.exact and descent.residual <= max(tolerance, 100 * noise, _PRECISE_ENOUGH)):
         return False
-    if not descent.moving or (bounded and gcd(*descent.frame.dims) == 1):
+    if not descent.moving or (bounded and gcd(*descent.white.dims) == 1):
         return True  # one axis, or coprime lengths: no subspace can be tight
-    hidden = slack(descent)
-    if bounded and spreads_everywhere(descent, hidden):
+    rounding = slack(descent)
+    if bounded and spreads_everywhere(descent, rounding):
         return True
-    return curves_everywhere(descent, hidden, rng)
+    return curves_everywhere(descent, rounding, rng)

@@ -1,14 +1,15 @@
 """Maximising the likelihood of complete samples with unstructured factors.
 
-The longest axis is profiled out: it is whitened exactly after each move. The other axes move by
-flip-flop sweeps while those are fast, and then by Newton steps along geodesics. A tangent vector
-holds a symmetric matrix X for each of them, packed so that its squared length is sum tr(X^2) / m.
+The usual method is the flip-flop of Dutilleul (1999), which is slow near the sample-size threshold.
+We profile out the longest axis, by whitening it after each move, and move the others by flip-flop
+sweeps only while those are fast, and then by Newton steps along geodesics. A tangent vector holds
+a symmetric matrix X for each of them, packed so that its squared length is sum tr(X^2) / m.
 """
 
 from collections.abc import Sequence
 from functools import reduce
 from itertools import accumulate
-from operator import iadd
+from operator import iadd, isub
 
 import numpy as np
 
@@ -16,8 +17,8 @@ from kronfit.arrays import Array
 from kronfit.linalg import krylov, unfold
 from kronfit.linalg.blas import along, inner, matmul, routine
 from kronfit.linalg.symmetric import mirror
-from kronfit.matrix.samples.chunked import Parts
-from kronfit.matrix.samples.whitened import Frame, place
+from kronfit.matrix.samples.chunked import Sums
+from kronfit.matrix.samples.whitened import Whitened, place
 
 _SINGLE_FROM = 1 << 18  # entries from which sweeps in single precision repay the copy
 _MEMORY = 3
@@ -27,19 +28,20 @@ _LONGEST_STEP = 2.0
 class Descent:
     """`errors` are the whitened covariances minus I, and `residual` their Frobenius norm."""
 
-    def __init__(self, frame: Frame) -> None:
-        self.frame = frame
-        self.longest = frame.dims.index(max(frame.dims))
-        self.moving = [k for k in range(len(frame.dims)) if k != self.longest]
-        self._sizes = [frame.dims[k] for k in self.moving]
+    def __init__(self, white: Whitened) -> None:
+        self.white = white
+        self.longest = white.dims.index(max(white.dims))
+        self.moving = [k for k in range(len(white.dims)) if k != self.longest]
+        self._sizes = [white.dims[k] for k in self.moving]
         self._ends = [0, *accumulate(m * m for m in self._sizes)]
         # For normal data the Hessian's eigenvalues centre on 1 - sum(m^2) / (n p), not on 1.
-        crowding = sum(m * m for m in frame.dims) / (frame.fibres[0] * frame.dims[0])
-        self._boost = 1 / (1 - min(crowding, 0.4))
+        parameter_share = sum(m * m for m in white.dims) / (white.fibres[0] * white.dims[0])
+        self._step_factor = 1 / (1 - min(parameter_share, 0.4))
         self._history: list[tuple[Array, Array]] = []
         self._grams: list[Array] = []
         self.errors: list[Array] = []
         self.residual = self.objective = np.inf
+        #: Whether the longest axis is white to rounding.
         self.exact = False
         self.last_step = self._next_step = 0.0
         #: Whether rounding left the last Newton step nothing to gain.
@@ -60,28 +62,31 @@ class Descent:
         return self.pack([unfold.plus_identity(x + x.T, -2 * x.trace() / len(x)) for x in draws])
 
     def evaluate(self) -> None:
-        frame = self.frame
-        frame.whiten(self.longest, *frame.half_grams([self.longest]))
-        self.exact = not frame.rough
-        self._grams = [mirror(g).T for g in frame.half_grams(self.moving)]
+        white = self.white
+        white.whiten(self.longest, *white.half_grams([self.longest]))
+        self.exact = not white.inexact
+        self._grams = [mirror(g).T for g in white.half_grams(self.moving)]
         self.errors = [unfold.plus_identity(g.copy(), -1.0) for g in self._grams]
         self.residual = sum(inner(e, e) for e in self.errors) ** 0.5
-        self.objective = frame.objective()
+        self.objective = white.objective()
         self.trace.append((self.objective, self.residual))
 
     def flip_flop(self) -> None:
         """Whiten each moving axis in turn. With `evaluate`, this is one plain sweep."""
         for j, k in enumerate(self.moving):
-            self.frame.whiten(k, self.frame.half_grams([k])[0] if j else self._grams[0])
+            self.white.whiten(k, self.white.half_grams([k])[0] if j else self._grams[0])
         self._history.clear()
 
     def _extrapolate(self) -> None:
-        """A sweep with Anderson mixing. Steps so near I let successive frames be compared."""
+        """Anderson acceleration (Walker and Ni 2011), but in coordinates that move with the fit.
+
+        It is used only for steps near I, where successive coordinates nearly agree.
+        """
         squares = [matmul(e, e) for e in self.errors]
         if not squares or max(map(unfold.norm, squares)) > 0.2:
             self.flip_flop()
             return
-        now = step = self._boost * self.pack(
+        now = step = self._step_factor * self.pack(
             [e - 0.5 * s for e, s in zip(self.errors, squares, strict=True)]
         )
         if self._history:
@@ -95,7 +100,7 @@ class Descent:
                 step = mixed if unfold.norm(mixed) < 3 * unfold.norm(now) else now
         self._history = [*self._history[1 - _MEMORY :], (now, step)]
         for k, x in zip(self.moving, self.unpack(step), strict=True):
-            self.frame.whiten(k, unfold.exponential(x))
+            self.white.whiten(k, unfold.exponential(x))
 
     def sweep_while_fast(self, tolerance: float) -> None:
         self.evaluate()
@@ -110,46 +115,47 @@ class Descent:
 
     def warm_up(self) -> None:
         """Take the first sweeps in single precision, at twice the speed. Only the start is kept."""
-        if self.frame.entries < _SINGLE_FROM or not self.moving:
+        if self.white.entries < _SINGLE_FROM or not self.moving:
             return
-        rough = Descent(self.frame.in_single_precision())
+        (chunks,) = self.white.add_up(lambda z: ([z.astype(np.float32)],))
+        single = Descent(Whitened(chunks, self.white.dims, self.white.n, self.white.rounding))
         floor, before = 2e-6 * max(self._sizes), np.inf
         for count in range(20):
-            rough.evaluate()
-            if rough.frame.rough or not np.isfinite(rough.residual):
+            single.evaluate()
+            if not (single.exact and np.isfinite(single.residual)):
                 return
-            rough._extrapolate()
-            if rough.frame.rough:
+            single._extrapolate()
+            if single.white.inexact:
                 return
-            rate, before = rough.residual / before, rough.residual
-            if count >= 1 and (rate > 0.5 or rate * rough.residual < floor):
+            rate, before = single.residual / before, single.residual
+            if count >= 1 and (rate > 0.5 or rate * single.residual < floor):
                 break
         for k in self.moving:
-            self.frame.transform(k, rough.frame.whiteners[k].astype(float))
+            self.white.transform(k, single.white.whiteners[k].astype(float))
 
     def hessian(self, vector: Array) -> Array:
         """The Hessian of the profile objective times a tangent vector. Its eigenvalues are near 1
         for ample data, and near 0 along directions that the data do not determine."""
-        frame, moving, longest = self.frame, self.moving, self.longest
+        white, moving, longest = self.white, self.moving, self.longest
         steps = dict(zip(moving, self.unpack(vector), strict=True))
         axes = [longest, *moving] if len(steps) > 1 else [longest]
-        response, *direct = frame.add_up(_cross_products, steps, axes)
-        undone = frame.add_up(_cross_products, {longest: response / frame.fibres[longest]}, moving)
+        response, *direct = white.add_up(_cross_products, steps, axes)
+        undone = white.add_up(_cross_products, {longest: response / white.fibres[longest]}, moving)
         if len(steps) == 1:  # the direct term then needs no pass over the data
-            direct = [matmul(steps[moving[0]], self._grams[0]) * frame.fibres[moving[0]]]
-        halves = [(a - b) / frame.fibres[k] for k, a, b in zip(moving, direct, undone, strict=True)]
-        return self.pack([0.5 * (h + h.T) for h in halves])
+            direct = [matmul(steps[moving[0]], self._grams[0]) * white.fibres[moving[0]]]
+        halves = zip(moving, map(isub, direct, undone), strict=True)
+        return self.pack([(h + h.T) * (0.5 / white.fibres[k]) for k, h in halves])
 
     def disturbance(self, vector: Array) -> float:
         """How much a tangent vector changes the data, less what the longest axis can undo.
 
         This is the square root of the Hessian's quadratic form, without the loss of digits.
         """
-        frame, longest = self.frame, self.longest
+        white, longest = self.white, self.longest
         steps = dict(zip(self.moving, self.unpack(vector), strict=True))
-        steps[longest] = -frame.add_up(_cross_products, steps, [longest])[0] / frame.fibres[longest]
-        (total,) = frame.add_up(lambda z: (unfold.norm(_change(z, steps)) ** 2,))
-        return (total / (frame.fibres[0] * frame.dims[0])) ** 0.5
+        steps[longest] = -white.add_up(_cross_products, steps, [longest])[0] / white.fibres[longest]
+        (total,) = white.add_up(lambda z: (unfold.norm(_change(z, steps)) ** 2,))
+        return (total / (white.fibres[0] * white.dims[0])) ** 0.5
 
     def newton_step(self, tolerance: float) -> None:
         """One damped Newton step, solved inexactly by conjugate gradients, with backtracking."""
@@ -162,7 +168,7 @@ class Descent:
         # The floor keeps rounding from driving a walk along the set of maximisers.
         damping = 0.05 * size + 1e-11
         accuracy = min(0.3, max(size**0.5, 0.3 * tolerance / self.residual))
-        limit = 30 + 10 * max(self.frame.dims)
+        limit = 30 + 10 * max(self.white.dims)
         goal = (accuracy * size) ** 2
         run = krylov.iterate(lambda v: self.hessian(v) + damping * v, gradient, goal, limit)
         steps = self.unpack(run.solution)
@@ -171,15 +177,15 @@ class Descent:
             self.last_step = max(map(unfold.spectral_norm, steps))
         length = _LONGEST_STEP / max(self.last_step, _LONGEST_STEP)
         objective, residual = self.objective, self.residual
-        flat = 1e-14 * max(abs(objective), 10.0) + (0 if self.frame.held else self.frame.noise)
+        flat = 1e-14 * max(abs(objective), 10.0) + (0 if self.white.held else self.white.noise)
         taken: list[Array | None] = [None] * len(steps)
         for fraction in (1.0, 0.4, 0.1, 0.01, 0.0):
             for j, (k, step) in enumerate(zip(self.moving, steps, strict=True)):
                 target, done = unfold.exponential(fraction * length * step), taken[j]
                 if done is None:
-                    taken[j] = self.frame.whiten(k, target)
+                    taken[j] = self.white.whiten(k, target)
                 else:
-                    again = self.frame.whiten(k, matmul(matmul(done, target), done.T))
+                    again = self.white.whiten(k, matmul(matmul(done, target), done.T))
                     taken[j] = unfold.lower_product(again, done)
             self.evaluate()
             gain = objective - self.objective
@@ -194,7 +200,7 @@ class Descent:
 
     def jump(self, whitener: Array) -> None:
         """For matrices: apply a lower triangular whitener to the shorter axis."""
-        self.frame.transform(self.moving[0], whitener)
+        self.white.transform(self.moving[0], whitener)
         self.evaluate()
         if not self.exact:
             self.evaluate()
@@ -205,6 +211,6 @@ def _change(z: Array, steps: dict[int, Array]) -> Array:
     return reduce(iadd, (along(step, z, place(k, z)) for k, step in steps.items()))
 
 
-def _cross_products(z: Array, steps: dict[int, Array], axes: Sequence[int]) -> Parts:
+def _cross_products(z: Array, steps: dict[int, Array], axes: Sequence[int]) -> Sums:
     change = _change(z, steps)
     return tuple(unfold.cross(change, z, place(k, z)) for k in axes)

@@ -15,12 +15,12 @@ import numpy as np
 from kronfit.matrix.existence import castling, certificates
 from kronfit.matrix.existence.descent import Descent
 from kronfit.matrix.existence.maximisers import many_maximisers
-from kronfit.matrix.existence.subspaces import COARSEST, Obstructions
-from kronfit.matrix.existence.witness import Finding, Witness, completed, dependence, witness_for
+from kronfit.matrix.existence.witness import Evidence, Witness, completed, dependence, witness_for
+from kronfit.matrix.existence.zero_blocks import COARSEST, Obstructions
 from kronfit.matrix.samples.chunked import Axes, Samples
-from kronfit.matrix.samples.means import Design
+from kronfit.matrix.samples.means import MeanDesign
 from kronfit.matrix.samples.residuals import Residuals
-from kronfit.matrix.samples.whitened import Frame
+from kronfit.matrix.samples.whitened import Whitened
 from kronfit.matrix.theory.verdict import Verdict
 from kronfit.progress import progress
 
@@ -40,25 +40,25 @@ Event = Literal["converged", "drifting", "stopped", "out of steps"]
 
 def judge(
     residuals: Residuals, tolerance: float, steps: int | None, rng: np.random.Generator
-) -> Finding:
+) -> Evidence:
     if residuals.generic_verdict is Verdict.UNBOUNDED:
-        return Finding(Verdict.UNBOUNDED, _witness_of_shape(residuals, rng), by_shape=True)
+        return Evidence(Verdict.UNBOUNDED, _witness_of_shape(residuals, rng), by_shape=True)
     found = _fit_and_certify(residuals, tolerance, steps or NEWTON_STEPS, rng)
     return found.unless_swamped(residuals.samples)
 
 
 def _fit_and_certify(
     residuals: Residuals, tolerance: float, steps: int, rng: np.random.Generator
-) -> Finding:
+) -> Evidence:
     """Fit, and answer each event of the fit with the proof that it calls for."""
-    descent, obstructions = Descent(Frame.of(residuals)), Obstructions(residuals, rng)
+    descent, obstructions = Descent(Whitened.of(residuals)), Obstructions(residuals, rng)
     descent.warm_up()
     descent.sweep_while_fast(tolerance)
-    first_noise = descent.frame.noise
+    first_noise = descent.white.noise
     if first_noise > _SUSPECT_GROWTH * residuals.rounding and obstructions.dependence.witness:
         return obstructions.dependence
     if descent.residual > tolerance:
-        whitener = castling.short_cut(descent.frame, residuals.count, tolerance)
+        whitener = castling.short_cut(descent.white, residuals.count, tolerance)
         if whitener is not None:
             descent.jump(whitener)
     with closing(_newton_events(descent, tolerance, steps, first_noise)) as events:
@@ -70,7 +70,7 @@ def _fit_and_certify(
                 and residuals.generic_verdict is not Verdict.NONUNIQUE
                 and certificates.is_unique(descent, bounded, tolerance, rng)
             ):
-                return Finding(Verdict.UNIQUE, dimension=0, descent=descent)
+                return Evidence(Verdict.UNIQUE, dimension=0, descent=descent)
     if found := _negative_verdict(descent, obstructions, bounded, first_noise, rng):
         return found
     if event == "out of steps":
@@ -79,7 +79,7 @@ def _fit_and_certify(
         reason = "The fit found no certified maximum, nor a proof that there is none."
     else:
         reason = "The data are too near a degenerate case for their precision to tell."
-    return Finding(Verdict.UNDECIDED, close=obstructions.dependence.close, reason=reason)
+    return Evidence(Verdict.UNDECIDED, close=obstructions.dependence.close, reason=reason)
 
 
 def _newton_events(
@@ -89,7 +89,7 @@ def _newton_events(
     next_search, bounded = _FIRST_SEARCH_GROWTH * first_noise, False
     with progress("Fitting the Kronecker MLE") as report:
         for step in range(steps + 1):
-            if not (noise := descent.frame.noise) < _NOISE_LIMIT:
+            if not (noise := descent.white.noise) < _NOISE_LIMIT:
                 break
             bounded = bounded or certificates.is_bounded(descent)
             if descent.stalled or descent.has_converged(target):
@@ -115,9 +115,9 @@ def _negative_verdict(
     bounded: bool,
     first_noise: float,
     rng: np.random.Generator,
-) -> Finding | None:
+) -> Evidence | None:
     """Why a fit ended without a unique maximum: there are many, or there is none."""
-    residuals, noise = obstructions.residuals, descent.frame.noise
+    residuals, noise = obstructions.residuals, descent.white.noise
     if noise < _SETTLED * first_noise**0.5:
         found = many_maximisers(residuals, descent, 10 * noise, rng)
         found = found or obstructions.find(descent, bounded)
@@ -130,7 +130,7 @@ def _negative_verdict(
         if found is None and noise < limit:
             found = many_maximisers(residuals, descent, 10 * first_noise + split, rng)
     if not found and len(residuals.dims) > 2 and (witness := _witness_in_slices(residuals, rng)):
-        return Finding(Verdict.UNBOUNDED, witness)
+        return Evidence(Verdict.UNBOUNDED, witness)
     return found
 
 
@@ -153,7 +153,7 @@ def _witness_in_slices(residuals: Residuals, rng: np.random.Generator) -> Witnes
         shape = (residuals.dims[a], residuals.dims[b])
         slices = np.moveaxis(sketch, (a + 1, b + 1), (-2, -1)).reshape(-1, *shape)
         samples = Samples(slices, Axes.plain(shape))
-        part = Residuals(samples, Design("zero", 0), np.zeros((0, prod(shape))), rounding)
+        part = Residuals(samples, MeanDesign("zero", 0), np.zeros((0, prod(shape))), rounding)
         found = judge(part, _SLICE_RESIDUAL, None, rng)
         if found.verdict is Verdict.UNBOUNDED and found.witness is not None:
             witness = witness_for(residuals, {a: found.witness.rows, b: found.witness.columns})

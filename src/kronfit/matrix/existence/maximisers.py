@@ -15,8 +15,8 @@ from kronfit.linalg import krylov, unfold
 from kronfit.linalg.blas import eigh, matmul
 from kronfit.matrix.existence.certificates import images, step_limit
 from kronfit.matrix.existence.descent import Descent
-from kronfit.matrix.existence.subspaces import COARSEST
-from kronfit.matrix.existence.witness import Finding, Witness, witness_for
+from kronfit.matrix.existence.witness import Evidence, Witness, witness_for
+from kronfit.matrix.existence.zero_blocks import COARSEST
 from kronfit.matrix.samples.residuals import Residuals
 from kronfit.matrix.theory.verdict import Verdict
 
@@ -27,7 +27,7 @@ _MOST_DIMENSIONS = 300
 
 def many_maximisers(
     residuals: Residuals, descent: Descent, tolerance: float, rng: np.random.Generator
-) -> Finding | None:
+) -> Evidence | None:
     """The verdict "nonunique", if the fit has converged and has a free direction."""
     tolerance = max(tolerance, _FINEST)
     converged = descent.exact and descent.residual < 10 * tolerance
@@ -47,7 +47,7 @@ def many_maximisers(
     if len(dims) == 2:
         witness = _tight_block(residuals, descent, first)
     by_shape = residuals.generic_verdict is Verdict.NONUNIQUE
-    return Finding(Verdict.NONUNIQUE, witness, dimension, descent, by_shape)
+    return Evidence(Verdict.NONUNIQUE, witness, dimension, descent, by_shape)
 
 
 def _free_directions(
@@ -110,10 +110,10 @@ def _count_by_blocks(
 
 def _tight_block(residuals: Residuals, descent: Descent, free: Array) -> Witness:
     """The zero block that a free direction shows, cut at the widest gap in its eigenvalues."""
-    frame, (short,), long = descent.frame, descent.moving, descent.longest
+    white, (short,), long = descent.white, descent.moving, descent.longest
     values, vectors = scipy.linalg.eigh(descent.unpack(free)[0])
     k = int(np.argmax(np.diff(values))) + 1
-    (gram,) = frame.add_up(images, vectors[:, :k], short, long)
-    w = frame.dims[long] * (frame.dims[short] - k) // frame.dims[short]
+    (gram,) = white.add_up(images, vectors[:, :k], short, long)
+    w = white.dims[long] * (white.dims[short] - k) // white.dims[short]
     bases = {short: vectors[:, :k], long: scipy.linalg.eigh(gram)[1][:, :w]}
-    return witness_for(residuals, {j: matmul(frame.whiteners[j].T, bases[j]) for j in (0, 1)})
+    return witness_for(residuals, {j: matmul(white.whiteners[j].T, bases[j]) for j in (0, 1)})

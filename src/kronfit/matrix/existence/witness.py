@@ -12,7 +12,7 @@ from kronfit.errors import InputError
 from kronfit.linalg import unfold
 from kronfit.linalg.blas import along, inner
 from kronfit.matrix.existence.descent import Descent
-from kronfit.matrix.samples.chunked import Axes, Parts, Samples
+from kronfit.matrix.samples.chunked import Axes, Samples, Sums
 from kronfit.matrix.samples.means import design_for
 from kronfit.matrix.samples.residuals import Residuals, residuals_of, swamping
 from kronfit.matrix.samples.source import read_samples
@@ -54,7 +54,7 @@ class Witness:
         design = design_for(mean, samples)
         coefficients = residuals_of(samples, design, "verifying a witness").coefficients
 
-        def squares(chunk: Array, start: int) -> Parts:
+        def squares(chunk: Array, start: int) -> Sums:
             block = design.subtract(chunk, start, coefficients).reshape(-1, *shape)
             terms = np.abs(chunk).reshape(block.shape)
             for k, basis in bases.items():
@@ -100,7 +100,7 @@ class Witness:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Evidence:
     """`close` maps an axis to levels that are nearly dependent; `by_shape` means for any data."""
 
     verdict: Verdict
@@ -111,18 +111,11 @@ class Finding:
     close: dict[int, Array] = field(default_factory=dict)
     reason: str = ""
 
-    def unless_swamped(self, samples: Samples) -> "Finding":
+    def unless_swamped(self, samples: Samples) -> "Evidence":
         """A pattern that holds to rounding says nothing if one entry's rounding hides the rest."""
         if self.verdict is Verdict.UNIQUE or self.by_shape or not (reason := swamping(samples)):
             return self
-        return Finding(Verdict.UNDECIDED, reason=reason)
-
-
-def _block_squares(z: Array, bases: dict[int, Array]) -> Parts:
-    total = inner(z, z)
-    for k, basis in bases.items():
-        z = along(basis.T, z, k + 1)
-    return inner(z, z), total
+        return Evidence(Verdict.UNDECIDED, reason=reason)
 
 
 def orthonormal(basis: Array) -> Array:
@@ -136,21 +129,29 @@ def orthonormal(basis: Array) -> Array:
     return result
 
 
+def _block_size(residuals: Residuals, bases: dict[int, Array]) -> float:
+    """The norm of the block, relative to that of the standardised residuals."""
+
+    def squares(z: Array) -> Sums:
+        block = z
+        for k, basis in bases.items():
+            block = along(basis.T, block, k + 1)
+        return inner(block, block), inner(z, z)
+
+    block, total = residuals.add_up(squares)
+    return (block / total) ** 0.5 if block else 0.0
+
+
 def witness_for(residuals: Residuals, bases: dict[int, Array]) -> Witness:
     """A witness from bases in standard units, on one or two of the axes of `residuals.dims`."""
-
-    def error_of(trial: dict[int, Array]) -> float:
-        block, total = residuals.add_up(_block_squares, trial)
-        return (block / total) ** 0.5 if block else 0.0
-
     bases = {k: orthonormal(basis) for k, basis in bases.items()}
-    error = error_of(bases)
+    error = _block_size(residuals, bases)
     for cut in (1e-3, 1e-6, 1e-9):  # drop the rows that only rounding has drawn in
         masks = {k: unfold.row_squares(basis) > cut**2 for k, basis in bases.items()}
         if all(mask.all() for mask in masks.values()):
             break
         trial = {k: orthonormal(basis * masks[k][:, None]) for k, basis in bases.items()}
-        if (trial_error := error_of(trial)) <= 4 * error + 1e-15:
+        if (trial_error := _block_size(residuals, trial)) <= 4 * error + 1e-15:
             bases, error = trial, trial_error
             break
     found = {
@@ -169,11 +170,11 @@ def completed(bases: dict[int, Array], shape: Sequence[int], error: float) -> Wi
     return Witness((a + 1, b + 1), bases[a], bases[b], error)
 
 
-def triangle(z: Array, k: int) -> Parts:
+def triangle(z: Array, k: int) -> Sums:
     return (scipy.linalg.qr(unfold.unfolded(z, k + 1).T, mode="raw")[1],)
 
 
-def stacked(a: Parts, b: Parts) -> Parts:
+def stacked(a: Sums, b: Sums) -> Sums:
     return (scipy.linalg.qr(np.vstack([a[0], b[0]]), mode="raw")[1],)
 
 
@@ -198,7 +199,7 @@ def dependence(residuals: Residuals, k: int) -> tuple[Witness | None, Array]:
     return (witness_for(residuals, {k: vectors[zero].T}) if zero.any() else None), close
 
 
-def find_dependence(residuals: Residuals, axes: Iterable[int]) -> Finding:
+def find_dependence(residuals: Residuals, axes: Iterable[int]) -> Evidence:
     """Unbounded if the residuals are linearly dependent along one of these axes of `dims`."""
     close = {}
     for k in sorted(axes, key=lambda k: residuals.dims[k]):
@@ -207,5 +208,5 @@ def find_dependence(residuals: Residuals, axes: Iterable[int]) -> Finding:
             close[residuals.kept[k]] = levels
         if witness is not None:
             by_shape = residuals.count * residuals.size < residuals.dims[k] ** 2
-            return Finding(Verdict.UNBOUNDED, witness, by_shape=by_shape, close=close)
-    return Finding(Verdict.UNDECIDED, close=close)
+            return Evidence(Verdict.UNBOUNDED, witness, by_shape=by_shape, close=close)
+    return Evidence(Verdict.UNDECIDED, close=close)

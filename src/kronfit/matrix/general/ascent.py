@@ -1,7 +1,7 @@
-"""Maximising a `Model` by limited-memory BFGS from Fisher scoring, and checking the curvature.
+"""Maximising an objective by limited-memory BFGS (Nocedal 1980), and checking the curvature.
 
-A scoring step is to first order an EM step, so this is EM with quasi-Newton acceleration. Each
-point has its own whitened coordinates, but those of near points nearly agree.
+It starts from Fisher scoring, which to first order is an EM step. Unlike the usual method, each
+iterate has its own whitened coordinates; those of near iterates are treated as the same.
 """
 
 from collections import deque
@@ -14,7 +14,7 @@ from kronfit.arrays import Array
 from kronfit.linalg import unfold
 from kronfit.linalg.blas import inner
 from kronfit.linalg.krylov import eigenvalues_exceed
-from kronfit.matrix.general.model import Model, Point, Value
+from kronfit.matrix.general.objective import GeneralModel, Iterate, Value
 from kronfit.progress import progress
 
 ITERATIONS = 2000
@@ -30,8 +30,8 @@ class Ascent:
     `df_variance` and `scale_slope` say how uncertain log df is, and how log scale follows it.
     """
 
-    model: Model
-    point: Point
+    model: GeneralModel
+    point: Iterate
     value: Value
     failure: str = ""
     trace: Sequence[tuple[float, float]] = ()
@@ -85,7 +85,7 @@ def _direction(score: Array, memory: deque[tuple[Array, Array, float]]) -> Array
 
 def _line_search(state: Ascent, step: Array) -> tuple[Array, Ascent] | None:
     model, before = state.model, state.value
-    step = step * (2.0 / max(state.point.reach(step), 2.0))
+    step = step * (2.0 / max(state.point.step_size(step), 2.0))
     flat = 1e-14 * max(abs(before.objective), 10.0) + 10 * state.point.noise
     for _ in range(12):
         slope = inner(step, before.score)
@@ -105,13 +105,15 @@ def _line_search(state: Ascent, step: Array) -> tuple[Array, Ascent] | None:
     return None
 
 
-def _is_singular(point: Point, first: Point) -> bool:
+def _is_singular(point: Iterate, first: Iterate) -> bool:
     pairs = zip(point.factors, first.factors, strict=True)
     drift = max(np.abs(np.log(a.root.diagonal() / b.root.diagonal())).max() for a, b in pairs)
     return point.noise > 1e-6 or drift > _RUNAWAY or any(f.at_boundary for f in point.factors)
 
 
-def ascend(model: Model, point: Point, tolerance: float, limit: int | None = None) -> Ascent:
+def ascend(
+    model: GeneralModel, point: Iterate, tolerance: float, limit: int | None = None
+) -> Ascent:
     trace: list[tuple[float, float]] = []
     state = Ascent(model, point, model.at(point), trace=trace)
     memory: deque[tuple[Array, Array, float]] = deque(maxlen=_MEMORY)

@@ -25,7 +25,7 @@ STRUCTURES = ("unstructured", "identity", "diagonal", *KERNELS)
 FREE_VARIANCES = ("unstructured", "diagonal")
 
 
-class Identity:
+class IdentityFactor:
     """`root` is the Cholesky factor, and `size` the number of coordinates."""
 
     size = 0
@@ -50,12 +50,12 @@ class Identity:
         """A long move towards a whitened covariance, for starting values."""
         return self
 
-    def reach(self, step: Array) -> float:
+    def step_size(self, step: Array) -> float:
         """The largest change of a log-eigenvalue, or a bound that is close when it exceeds 2."""
         return unfold.norm(step) * len(self.root) ** 0.5
 
 
-class Diagonal(Identity):
+class DiagonalFactor(IdentityFactor):
     def __init__(self, root: Array) -> None:
         super().__init__(root)
         self.size = len(root)
@@ -69,11 +69,11 @@ class Diagonal(Identity):
     def refitted(self, covariance: Array) -> Self:
         return type(self)(self.root * np.sqrt(covariance.diagonal() + 1e-12 * covariance.trace()))
 
-    def reach(self, step: Array) -> float:
+    def step_size(self, step: Array) -> float:
         return float(np.abs(step).max()) * len(step) ** 0.5
 
 
-class Unstructured(Identity):
+class UnstructuredFactor(IdentityFactor):
     def __init__(self, root: Array) -> None:
         super().__init__(root)
         self.size = root.size
@@ -93,12 +93,12 @@ class Unstructured(Identity):
         root = cholesky_or_none(covariance)
         return self if root is None else type(self)(unfold.lower_product(self.root, root))
 
-    def reach(self, step: Array) -> float:
-        bound = super().reach(step)
+    def step_size(self, step: Array) -> float:
+        bound = super().step_size(step)
         return bound if bound < 2 else unfold.spectral_norm(self._matrix(step))
 
 
-class Parametric(Identity):
+class KernelFactor(IdentityFactor):
     """A kernel with one correlation parameter, at `working` on that parameter's free scale."""
 
     size = 1
@@ -142,17 +142,17 @@ class Parametric(Identity):
     def moved(self, step: Array) -> Self:
         return type(self)(self.name, self.points, self.working + self._shift(step))
 
-    def reach(self, step: Array) -> float:
+    def step_size(self, step: Array) -> float:
         return abs(self._shift(step))
 
 
-def first_factor(name: str, axes: Axes, k: int, deviations: Array) -> Identity:
+def first_factor(name: str, axes: Axes, k: int, deviations: Array) -> IdentityFactor:
     """A starting point for axis k, given the standard deviations of its levels."""
     if name in KERNELS:
-        return Parametric(name, positions(axes, k, name))
+        return KernelFactor(name, positions(axes, k, name))
     if name == "identity":
-        return Identity(np.eye(len(deviations)))
-    return (Diagonal if name == "diagonal" else Unstructured)(np.diag(deviations))
+        return IdentityFactor(np.eye(len(deviations)))
+    return (DiagonalFactor if name == "diagonal" else UnstructuredFactor)(np.diag(deviations))
 
 
 def positions(axes: Axes, k: int, name: str) -> Array:

@@ -1,4 +1,4 @@
-"""Fitting the models that `model.py` describes: starting values, proofs of failure, and df."""
+"""Fitting the general models: starting values, proofs of failure, and the profile of df."""
 
 from dataclasses import replace
 from math import exp, inf, log
@@ -11,15 +11,15 @@ from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.linalg import unfold
 from kronfit.matrix.existence.judge import judge
-from kronfit.matrix.existence.witness import Finding, completed, find_dependence
+from kronfit.matrix.existence.witness import Evidence, completed, find_dependence
 from kronfit.matrix.general import missing
 from kronfit.matrix.general.ascent import Ascent, ascend
 from kronfit.matrix.general.factors import FREE_VARIANCES, first_factor
-from kronfit.matrix.general.model import Model, Point
-from kronfit.matrix.samples.balance import balance
+from kronfit.matrix.general.objective import GeneralModel, Iterate
 from kronfit.matrix.samples.chunked import Axes, Samples
-from kronfit.matrix.samples.means import Design
+from kronfit.matrix.samples.means import MeanDesign
 from kronfit.matrix.samples.residuals import Residuals, least_squares, residuals_of
+from kronfit.matrix.samples.units import balance
 from kronfit.matrix.samples.whitened import HELD_ENTRIES
 from kronfit.matrix.theory.verdict import Verdict
 
@@ -34,18 +34,18 @@ class Control(NamedTuple):
     rng: np.random.Generator
 
 
-class Data:
+class Problem:
     """Samples and the model for them, after least squares for the mean.
 
-    Complete samples have `residuals`, and those with missing entries have `survey`.
+    Complete samples have `residuals`, and those with missing entries have `observed`.
     """
 
-    def __init__(self, samples: Samples, design: Design, structure: tuple[str, ...]) -> None:
+    def __init__(self, samples: Samples, design: MeanDesign, structure: tuple[str, ...]) -> None:
         self.samples, self.design, self.structure = samples, design, structure
-        self._source: Residuals | missing.Survey
-        self.residuals = self.survey = None
+        self._source: Residuals | missing.ObservedMoments
+        self.residuals = self.observed = None
         if (coefficients := least_squares(samples, design)) is None:
-            self._source = self.survey = missing.survey(samples, design)
+            self._source = self.observed = missing.observed_moments(samples, design)
         else:
             self._source = self.residuals = Residuals(samples, design, coefficients)
         self.coefficients = self._source.coefficients
@@ -55,23 +55,23 @@ class Data:
         return self._source.variances.reshape(self.samples.axes.shape)
 
 
-def proved_unbounded(data: Data, penalised: bool, rng: np.random.Generator) -> Finding | None:
+def proved_unbounded(data: Problem, penalised: bool, rng: np.random.Generator) -> Evidence | None:
     """What is unbounded at the least-squares mean, for normal data, is so for the matrix t too."""
     axes, variances, structure = data.samples.axes, data.variances, data.structure
     if not variances.any():
-        return Finding(Verdict.UNBOUNDED, completed({0: np.eye(axes.shape[0])}, axes.shape, 0.0))
+        return Evidence(Verdict.UNBOUNDED, completed({0: np.eye(axes.shape[0])}, axes.shape, 0.0))
     if penalised:
         return None
     for k, name in enumerate(structure):
         if name not in FREE_VARIANCES:
             continue
-        if data.survey is not None and len(
-            empty := np.flatnonzero(unfold.margin(data.survey.counts, k) == 0)
+        if data.observed is not None and len(
+            empty := np.flatnonzero(unfold.margin(data.observed.counts, k) == 0)
         ):
             raise InputError(f"Nothing is observed in {axes.spell(k, empty)}. Drop it from Y.")
         if (constant := unfold.margin(variances, k) == 0).any():
             witness = completed({k: np.eye(axes.shape[k])[:, constant]}, axes.shape, 0.0)
-            return Finding(Verdict.UNBOUNDED, witness)
+            return Evidence(Verdict.UNBOUNDED, witness)
     if (residuals := data.residuals) is None:
         return None
     free = [j for j, k in enumerate(residuals.kept) if structure[k] == "unstructured"]
@@ -83,12 +83,12 @@ def proved_unbounded(data: Data, penalised: bool, rng: np.random.Generator) -> F
     return found if found.verdict is Verdict.UNBOUNDED else None
 
 
-def _dependence_among_observed(data: Data) -> Finding | None:
+def _dependence_among_observed(data: Problem) -> Evidence | None:
     """A linear dependence among levels that have no missing entry."""
     samples, shape = data.samples, data.samples.axes.shape
-    if data.survey is None or not (samples.remote or samples.values.size <= HELD_ENTRIES):
+    if data.observed is None or not (samples.remote or samples.values.size <= HELD_ENTRIES):
         return None
-    for k, share in enumerate(data.survey.shares):
+    for k, share in enumerate(data.observed.shares):
         whole = np.flatnonzero(share.diagonal() > 1 - 1e-12)
         if data.structure[k] != "unstructured" or len(whole) < 2:
             continue
@@ -98,18 +98,18 @@ def _dependence_among_observed(data: Data) -> Finding | None:
         if witness is not None:
             own = witness.rows if witness.axes[0] == k + 1 else witness.columns
             basis = np.eye(shape[k])[:, whole] @ own
-            return Finding(Verdict.UNBOUNDED, completed({k: basis}, shape, witness.error))
+            return Evidence(Verdict.UNBOUNDED, completed({k: basis}, shape, witness.error))
     return None
 
 
-def start(data: Data, df: float, weight: float) -> tuple[Model, Point]:
+def start(data: Problem, df: float, weight: float) -> tuple[GeneralModel, Iterate]:
     variances, axes, structure = data.variances, data.samples.axes, data.structure
     target = []
     for k, scale in enumerate(balance(variances)):
         varies = unfold.margin(variances, k) > 0
         typical = np.exp(np.log(scale[varies]).mean())
         target.append(np.where(varies, scale, typical) ** -2)
-    model = Model(data.samples, data.design, data.coefficients, df, weight, target)
+    model = GeneralModel(data.samples, data.design, data.coefficients, df, weight, target)
     factors = tuple(
         first_factor(name, axes, k, np.sqrt(target[k])) for k, name in enumerate(structure)
     )
@@ -119,7 +119,7 @@ def start(data: Data, df: float, weight: float) -> tuple[Model, Point]:
     )
     exact = data.residuals is not None and df == inf and not data.design.tied
     moves = data.design.rank and not exact
-    point = Point(factors, float(level), np.zeros_like(data.coefficients) if moves else None)
+    point = Iterate(factors, float(level), np.zeros_like(data.coefficients) if moves else None)
     for k in [*range(len(factors))] * 2:
         if structure[k] in FREE_VARIANCES:
             trial = model.refitted(point, k)
@@ -127,7 +127,7 @@ def start(data: Data, df: float, weight: float) -> tuple[Model, Point]:
     return model, point
 
 
-def fit(data: Data, df: float | None, weight: float, control: Control) -> Ascent:
+def fit(data: Problem, df: float | None, weight: float, control: Control) -> Ascent:
     """`df=None` estimates it. Without a penalty, only a strict local maximum is accepted."""
     (model, point), (tolerance, limit, rng) = start(data, df or 10.0, weight), control
     state = (_profile_df if df is None else ascend)(model, point, tolerance, limit)
@@ -144,12 +144,12 @@ def fit(data: Data, df: float | None, weight: float, control: Control) -> Ascent
     return state.failed("The likelihood is flat in some direction: the data do not determine it.")
 
 
-def evidence_of_failure(data: Data, state: Ascent) -> Finding:
+def evidence_of_failure(data: Problem, state: Ascent) -> Evidence:
     levels = [nearly_dependent(factor.root, 1e9) for factor in state.point.factors]
     close = {k: found for k, found in enumerate(levels) if len(found)}
     proof = None if state.model.weight else _dependence_among_observed(data)
-    finding = proof or Finding(Verdict.UNDECIDED, close=close, reason=state.failure)
-    return finding.unless_swamped(data.samples)
+    evidence = proof or Evidence(Verdict.UNDECIDED, close=close, reason=state.failure)
+    return evidence.unless_swamped(data.samples)
 
 
 def nearly_dependent(root: Array, inflation: float) -> Array:
@@ -158,7 +158,7 @@ def nearly_dependent(root: Array, inflation: float) -> Array:
     return np.flatnonzero(unfold.row_squares(root) * precisions > inflation)
 
 
-def _profile_df(model: Model, point: Point, tolerance: float, limit: int | None) -> Ascent:
+def _profile_df(model: GeneralModel, point: Iterate, tolerance: float, limit: int | None) -> Ascent:
     """Maximise the profile likelihood of log df, whose curvature gives the variance."""
     fits: dict[float, Ascent] = {}
 
@@ -194,5 +194,5 @@ def _profile_df(model: Model, point: Point, tolerance: float, limit: int | None)
     return replace(state, df_variance=variance, scale_slope=slope)
 
 
-def _log_size(point: Point) -> float:
+def _log_size(point: Iterate) -> float:
     return point.log_scale + sum(log(unfold.row_squares(f.root).mean()) for f in point.factors)

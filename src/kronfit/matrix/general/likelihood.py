@@ -16,29 +16,29 @@ from kronfit.linalg.blas import along
 from kronfit.linalg.symmetric import cholesky_or_none
 from kronfit.matrix.existence.witness import dependence, stacked, triangle
 from kronfit.matrix.general import missing
-from kronfit.matrix.samples.chunked import Parts, numeric
-from kronfit.matrix.samples.means import Design, design_for
+from kronfit.matrix.samples.chunked import Sums, numeric
+from kronfit.matrix.samples.means import MeanDesign, design_for
 from kronfit.matrix.samples.residuals import Centring, check_magnitudes, residuals_of
 from kronfit.matrix.samples.source import read_samples
 
 
-class Terms(NamedTuple):
-    """For each sample its log density; and `pull`, minus the derivative of that in `whitened`.
+class DensityTerms(NamedTuple):
+    """For each sample its log density; and `gradient`, that of its negative in `whitened`.
 
     `scatters` is what missing entries add to the products of the two along each axis.
     """
 
     logpdf: Array
     whitened: Array
-    pull: Array
+    gradient: Array
     scatters: list[Array] | None
 
 
 @dataclass(frozen=True)
-class Law:
+class Density:
     """A zero-mean law whose scale matrix has the inverse Cholesky factor kron(*whiteners).
 
-    With finite `df` it is the matrix t of Gupta and Nagar, whose density is proportional to
+    With finite `df` it is the matrix t of Gupta and Nagar (1999), whose density is proportional to
     det(I + Z Z' / df) ** -((df + m1 + m2 - 1) / 2) for a whitened sample Z.
     """
 
@@ -46,7 +46,7 @@ class Law:
     df: float = inf
 
     @classmethod
-    def of(cls, roots: Sequence[Array], scale: float, df: float = inf) -> "Law":
+    def of(cls, roots: Sequence[Array], scale: float, df: float = inf) -> "Density":
         first, *others = (unfold.lower_inverse(root) for root in roots)
         return cls([first / scale**0.5, *others], df)
 
@@ -58,7 +58,7 @@ class Law:
     def logdet(self) -> float:
         return -2 * prod(self.shape) * sum(np.log(a.diagonal()).mean() for a in self.whiteners)
 
-    def terms(self, residuals: Array) -> Terms:
+    def terms(self, residuals: Array) -> DensityTerms:
         """For flat residuals, whose missing entries are filled in place."""
         size = residuals.shape[1]
         constant, scatters = np.full(len(residuals), self.logdet), None
@@ -69,16 +69,16 @@ class Law:
             constant += logdets
         z = unfold.each_along(self.whiteners, residuals.reshape(-1, *self.shape))
         if self.df < inf:
-            logpdf, pull = _matrix_t(z, self.df)
-            return Terms(logpdf - constant / 2, z, pull, None)
+            logpdf, gradient = _matrix_t(z, self.df)
+            return DensityTerms(logpdf - constant / 2, z, gradient, None)
         squares = unfold.row_squares(z.reshape(-1, size))
-        return Terms(-((size - gaps) * log(2 * pi) + constant + squares) / 2, z, z, scatters)
+        return DensityTerms(-((size - gaps) * log(2 * pi) + constant + squares) / 2, z, z, scatters)
 
 
 def _matrix_t(z: Array, df: float) -> tuple[Array, Array]:
     if z.shape[1] < z.shape[2]:
-        logpdf, pull = _matrix_t(z.mT, df)
-        return logpdf, np.ascontiguousarray(pull.mT)
+        logpdf, gradient = _matrix_t(z.mT, df)
+        return logpdf, np.ascontiguousarray(gradient.mT)
     n, long, short = z.shape
     power, steps = df + long + short - 1, np.arange(short)
     constant = (gammaln((power - steps) / 2) - gammaln((power - long - steps) / 2)).sum()
@@ -136,7 +136,7 @@ def log_likelihood(
     if df is not None:
         check_matrix_t(shape)
     freedom = inf if df is None or df == inf else number("df", df, 0, inf)
-    law = Law.of(roots, number("variance", variance, 0, inf), freedom)
+    law = Density.of(roots, number("variance", variance, 0, inf), freedom)
     check_magnitudes(samples)
     if isinstance(mean, str) and mean == "zero":
         mean = 0.0
@@ -146,7 +146,7 @@ def log_likelihood(
             raise InputError("For this model, give the mean as an array.")
         known = residuals_of(samples, design, "a mean that is not given as an array").coefficients
     else:
-        design, given = Design("free", 1), np.asarray(numeric(mean, "mean"), dtype=float)
+        design, given = MeanDesign("free", 1), np.asarray(numeric(mean, "mean"), dtype=float)
         try:
             known = np.broadcast_to(given, shape).reshape(1, -1)
         except ValueError:
@@ -177,10 +177,10 @@ def profile_log_likelihood(
     if k in residuals.kept and dependence(residuals, residuals.kept.index(k))[0] is not None:
         return inf
     roots[k] = np.eye(shape[k])
-    law, entries = Law.of(roots, 1.0), samples.n * residuals.size
+    law, entries = Density.of(roots, 1.0), samples.n * residuals.size
     centring = Centring(design, residuals.coefficients)
 
-    def whitened_triangle(chunk: Array, start: int) -> Parts:
+    def whitened_triangle(chunk: Array, start: int) -> Sums:
         z = centring(chunk, start).reshape(-1, *shape)
         for j, whitener in enumerate(law.whiteners):
             z = z if j == k else along(whitener, z, j + 1)

@@ -1,4 +1,7 @@
-"""Missing entries: their conditional law given the rest, and a first look at what is observed."""
+"""Missing entries: their conditional law given the rest, and least squares on what is observed.
+
+This is the E step of Dempster, Laird and Rubin (1977). It feeds a score, in place of an M step.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
@@ -13,26 +16,19 @@ from kronfit.limits import require_memory
 from kronfit.linalg import unfold
 from kronfit.linalg.blas import matmul, outer
 from kronfit.linalg.symmetric import invert
-from kronfit.matrix.samples.chunked import Parts, Samples
-from kronfit.matrix.samples.means import Design
+from kronfit.matrix.samples.chunked import Samples, Sums
+from kronfit.matrix.samples.means import MeanDesign
 
 MOST_MISSING = 10_000  # in one sample; the work grows with the cube of this number
 _BATCH_ENTRIES = 1 << 20
 
 
-class Completion(NamedTuple):
-    """`logdets` has, for each sample, the log-determinant of the precision of its missing entries.
+def complete(residuals: Array, whiteners: Sequence[Array]) -> tuple[Array, Array, list[Array]]:
+    """The E step: replace each NaN of the flat `residuals` by its conditional mean.
 
-    `scatters` has, for each axis, what their variance adds to the whitened sum of squares.
+    Returns each sample's log-determinant of the precision of its missing entries, each entry's
+    conditional variance, and what those add to the whitened sum of squares along each axis.
     """
-
-    logdets: Array
-    variances: Array
-    scatters: list[Array]
-
-
-def complete(residuals: Array, whiteners: Sequence[Array]) -> Completion:
-    """Replace each NaN of the flat `residuals` by its conditional mean: the E step."""
     shape = tuple(len(a) for a in whiteners)
     gaps = np.isnan(residuals)
     residuals[gaps] = 0.0
@@ -41,8 +37,8 @@ def complete(residuals: Array, whiteners: Sequence[Array]) -> Completion:
     units = [a / size for a, size in zip(whiteners, sizes, strict=True)]
     precisions, scale = [matmul(a.T, a) for a in units], outer(sizes).ravel()
     touched = np.flatnonzero(gaps.any(axis=1))
-    pull = unfold.each_along(precisions, (residuals[touched] * scale).reshape(-1, *shape))
-    pull = pull.reshape(len(touched), len(scale))
+    gradient = unfold.each_along(precisions, (residuals[touched] * scale).reshape(-1, *shape))
+    gradient = gradient.reshape(len(touched), len(scale))
     logdets, variances = np.zeros(len(gaps)), np.zeros(gaps.shape)
     sums = [np.zeros(m * m) for m in shape]
     for members, cells in _batches(gaps[touched]):
@@ -52,7 +48,7 @@ def complete(residuals: Array, whiteners: Sequence[Array]) -> Completion:
         pairs = [i[:, :, None] * m + i[:, None, :] for i, m in zip(index, shape, strict=True)]
         blocks = [p.ravel()[pair] for p, pair in zip(precisions, pairs, strict=True)]
         inverses, logdet = _inverted(reduce(np.multiply, blocks))
-        means = np.einsum("sij,sj->si", inverses[which], pull[members[:, None], cells])
+        means = np.einsum("sij,sj->si", inverses[which], gradient[members[:, None], cells])
         residuals[rows[:, None], cells] = -means / scale[cells]
         variances[rows[:, None], cells] = inverses.diagonal(0, 1, 2)[which] / scale[cells] ** 2
         logdets[rows] = logdet[which] + 2 * np.log(scale[cells]).sum(axis=1)
@@ -63,7 +59,7 @@ def complete(residuals: Array, whiteners: Sequence[Array]) -> Completion:
     scatters = [
         matmul(matmul(a, total.reshape(a.shape)), a.T) for a, total in zip(units, sums, strict=True)
     ]
-    return Completion(logdets, variances, scatters)
+    return logdets, variances, scatters
 
 
 def _batches(gaps: Array) -> Iterator[tuple[Array, Array]]:
@@ -93,7 +89,7 @@ def _inverted(matrices: Array) -> tuple[Array, Array]:
     return inverses, logdets
 
 
-class Survey(NamedTuple):
+class ObservedMoments(NamedTuple):
     """Least squares on the observed entries alone.
 
     `shares` has, for each axis and each pair of its levels, the share of fibres that have both.
@@ -105,7 +101,7 @@ class Survey(NamedTuple):
     shares: list[Array]
 
 
-def survey(samples: Samples, design: Design) -> Survey:
+def observed_moments(samples: Samples, design: MeanDesign) -> ObservedMoments:
     shape, r = samples.axes.shape, design.rank
     size = prod(shape)
     require_memory(24 * r * r * size, "This mean, with missing entries,", "Use a simpler mean.")
@@ -135,10 +131,10 @@ def survey(samples: Samples, design: Design) -> Survey:
     variances = samples.add_up(_observed_sums, design, coefficients)[1] / np.maximum(counts, 1)
     variances[variances <= (4 * samples.rounding) ** 2 * (coefficients**2).sum(axis=0)] = 0.0
     shares = [pair * (m / (samples.n * size)) for pair, m in zip(pairs, shape, strict=True)]
-    return Survey(coefficients, variances.reshape(shape), counts.reshape(shape), shares)
+    return ObservedMoments(coefficients, variances.reshape(shape), counts.reshape(shape), shares)
 
 
-def _observed(chunk: Array, start: int, design: Design, shape: tuple[int, ...]) -> Parts:
+def _observed(chunk: Array, start: int, design: MeanDesign, shape: tuple[int, ...]) -> Sums:
     seen, rows = (~np.isnan(chunk)).astype(float), design.rows(start, len(chunk))
     squares = (rows[:, :, None] * rows[:, None, :]).reshape(len(rows), design.rank**2)
     grid = seen.reshape(-1, *shape)
@@ -146,6 +142,6 @@ def _observed(chunk: Array, start: int, design: Design, shape: tuple[int, ...]) 
     return seen.sum(axis=0), matmul(seen.T, squares), *pairs
 
 
-def _observed_sums(chunk: Array, start: int, design: Design, coefficients: Array) -> Parts:
+def _observed_sums(chunk: Array, start: int, design: MeanDesign, coefficients: Array) -> Sums:
     residuals = np.nan_to_num(design.subtract(chunk, start, coefficients), copy=False)
     return design.collect(residuals, start), np.einsum("ip,ip->p", residuals, residuals)

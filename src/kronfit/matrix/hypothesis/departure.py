@@ -1,4 +1,7 @@
-"""How far a sample covariance is from a Kronecker product, in the Frobenius norm."""
+"""How far a sample covariance is from a Kronecker product, in the Frobenius norm.
+
+This is the expansion of Van Loan and Pitsianis (1993), found from products with the samples.
+"""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +14,7 @@ from kronfit.arrays import Array
 from kronfit.limits import require_memory
 from kronfit.linalg import unfold
 from kronfit.linalg.blas import along, eigh, inner, matmul
-from kronfit.matrix.hypothesis.engine import triangle
+from kronfit.matrix.hypothesis.batch_fit import triangle
 from kronfit.matrix.hypothesis.montecarlo import compress
 
 TERMS = 5

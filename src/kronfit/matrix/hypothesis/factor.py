@@ -4,18 +4,18 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy.special import chdtrc
 
 from kronfit.arguments import one_of
 from kronfit.arrays import Array, Seed
 from kronfit.errors import InputError
 from kronfit.linalg.blas import along
-from kronfit.linalg.factor import Factor
+from kronfit.linalg.factor import NamedFactor
 from kronfit.matrix.general.factors import parameter_count, positions
-from kronfit.matrix.hypothesis.data import Data, read_data
-from kronfit.matrix.hypothesis.engine import drop_in_level, fit, one_structured
-from kronfit.matrix.hypothesis.montecarlo import Draw, MonteCarloTest, Simulation, draw_white
-from kronfit.matrix.hypothesis.structures import Structure
+from kronfit.matrix.hypothesis import montecarlo
+from kronfit.matrix.hypothesis.batch_fit import drop_in_logdet, fit, one_structured
+from kronfit.matrix.hypothesis.montecarlo import Draw, MonteCarloTest, Simulation
+from kronfit.matrix.hypothesis.patterns import Pattern
+from kronfit.matrix.hypothesis.replicates import Replicates, read_data
 from kronfit.matrix.hypothesis.subsets import (
     Blocks,
     NoTestError,
@@ -70,7 +70,7 @@ def test_factor(
         whitener, null = _whitener(data, at, null, alternative), "identity"
     require_nested(null, alternative, data.shape[at])
 
-    def plan(data: Data) -> Ratio:
+    def plan(data: Replicates) -> Ratio:
         times = tuple(positions(data.axes, at, "ar1")[:, 0]) if "ar1" in (null, alternative) else ()
         return Ratio(data.shape, data.n, data.dof, at, null, alternative, times)
 
@@ -86,10 +86,8 @@ def test_factor(
     if whitener is not None:
         samples = along(whitener, samples, at + 1)
     observed = math.inf if data.refuted else test.observe(samples)
-    words: dict[str, Any] = {
-        "null": f"the factor of the {data.axes.names[at]} axis is {described}",
-        "df": ratio.df if ratio.blocks.whole else None,
-    }
+    claim = f"the factor of the {data.axes.names[at]} axis is {described}"
+    words: dict[str, Any] = {"null": claim, "notes": data.notes}
     title = f"Likelihood-ratio test, {null} against {alternative}"
     if method == "chi2":
         if not ratio.blocks.whole:
@@ -97,25 +95,18 @@ def test_factor(
                 "With so few samples the likelihood ratio of the whole is infinite or constant, so "
                 f"it has no chi-square law. {option('method', 'auto')} tests subsets."
             )
-        return TestResult(
-            observed,
-            float(chdtrc(ratio.df, observed)),
-            f"{title}, chi-square approximation",
-            assumptions=f"{NORMAL}, and a large n; in small samples it rejects far too often",
-            notes=data.notes,
-            **words,
-        )
+        needs = f"{NORMAL}, and a large n; in small samples it rejects far too often"
+        return montecarlo.chi_square(observed, ratio.df, title, assumptions=needs, **words)
+    words["df"] = ratio.df if ratio.blocks.whole else None
     if data.refuted and not ratio.pivotal:
-        return TestResult(observed, 0.0, title, assumptions=NORMAL, notes=data.notes, **words)
+        return TestResult(observed, 0.0, title, assumptions=NORMAL, **words)
     if ratio.pivotal:
         draw, how, assumptions = None, "exact Monte Carlo", NORMAL
     else:
         draw, how = ratio.fitted_null(data), "parametric bootstrap"
         assumptions = "independent samples with a separable covariance, normal up to a scale each"
     law = test.null_law(Simulation(simulations, rng, workers), draw)
-    return test.result(
-        observed, law, data.notes, method=f"{title}, {how}", assumptions=assumptions, **words
-    )
+    return test.result(observed, law, method=f"{title}, {how}", assumptions=assumptions, **words)
 
 
 test_factor.__test__ = False  # type: ignore[attr-defined]
@@ -146,7 +137,7 @@ class Ratio:
             raise NoTestError("One usable level is left on the axis, so there is nothing to test.")
         self.n, self.dof, self.axis = n, dof, axis
         self.null, self.alternative = (
-            Structure(kind, times if kind == "ar1" else ()) for kind in (null, alternative)
+            Pattern(kind, times if kind == "ar1" else ()) for kind in (null, alternative)
         )
         if alternative != "unstructured" and _has_maximum(shape, dof, axis, self.alternative):
             self.blocks = Blocks(shape, shape, axis)
@@ -178,14 +169,14 @@ class Ratio:
         for window in self.blocks.windows(self.axis):
             part = batch[(slice(None),) * (self.axis + 2) + (window,)]
             pair = self.null.on(window), self.alternative.on(window)
-            total += weight * drop_in_level(part, self.axis, *pair, tolerance)
+            total += weight * drop_in_logdet(part, self.axis, *pair, tolerance)
         return total
 
-    def fitted_null(self, data: Data) -> Draw:
+    def fitted_null(self, data: Replicates) -> Draw:
         """A sampler of the null model, with the fitted factor and a fitted scale for each sample.
 
-        The scales keep the test valid for heavy tails. They are found by reweighting, as in
-        Tyler's estimator, because a plain fit adapts to the largest samples and so hides them.
+        The scales keep the test valid for heavy tails. They are found by a few reweightings towards
+        Tyler's (1987) estimator, because a plain fit adapts to the largest samples and hides them.
         """
         groups = self.blocks.stack(data.standardise(data.residuals, self.axis))
         structures = one_structured(len(data.shape), self.axis, self.null)
@@ -210,12 +201,16 @@ class Ratio:
             white *= scales[:, None, None] / np.linalg.norm(white, axis=2, keepdims=True)
             coloured = along(root, white.reshape(-1, count, *shape), axis + 2)
             # The data sets pass for one more axis, so that the mean is taken out of all at once.
-            return Data(coloured, Axes.plain(coloured.shape[1:]), design).contrasts().swapaxes(0, 1)
+            return (
+                Replicates(coloured, Axes.plain(coloured.shape[1:]), design)
+                .contrasts()
+                .swapaxes(0, 1)
+            )
 
         return draw
 
 
-def _has_maximum(shape: Shape, dof: int, axis: int, structure: Structure) -> bool:
+def _has_maximum(shape: Shape, dof: int, axis: int, structure: Pattern) -> bool:
     """For a structured factor there is no formula, so fit a few data sets in general position."""
     if dof < 1 or not informative(shape, dof, axis):
         return False
@@ -224,17 +219,19 @@ def _has_maximum(shape: Shape, dof: int, axis: int, structure: Structure) -> boo
     others = [m for k, m in enumerate(shape) if k != axis]
     if not bounded(others, dof * shape[axis]):
         return False
-    trials = draw_white(dof, shape, 3, np.random.default_rng(0))
+    trials = montecarlo.draw_white(dof, shape, 3, np.random.default_rng(0))
     found = fit(trials, one_structured(len(shape), axis, structure), 1e-7, steps=400)
     return bool(
-        np.isfinite(found.level).all() and np.allclose(found.level, found.reached, atol=1e-6)
+        np.isfinite(found.logdet).all() and np.allclose(found.logdet, found.last_logdet, atol=1e-6)
     )
 
 
-def _whitener(data: Data, axis: int, matrix: Any, alternative: str) -> Array:
+def _whitener(data: Replicates, axis: int, matrix: Any, alternative: str) -> Array:
     if alternative != "unstructured":
-        raise InputError("A given matrix can be tested only against alternative='unstructured'.")
-    factor = Factor("null", matrix)
+        raise InputError(
+            f"A given matrix can be tested only against {option('alternative', 'unstructured')}."
+        )
+    factor = NamedFactor("null", matrix)
     if factor.size != data.shape[axis]:
         raise InputError(
             f"The null matrix has {factor.size} rows, and the {data.axes.names[axis]} axis has "
@@ -243,5 +240,5 @@ def _whitener(data: Data, axis: int, matrix: Any, alternative: str) -> Array:
     labels = data.axes.labels[axis]
     if factor.labels is not None and labels is not None:
         order = factor.positions(labels)
-        factor = Factor("null", factor.matrix[np.ix_(order, order)])
+        factor = NamedFactor("null", factor.matrix[np.ix_(order, order)])
     return factor.whiten(np.eye(factor.size))

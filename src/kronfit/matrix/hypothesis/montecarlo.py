@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import chdtrc
 
 from kronfit.arrays import Array, Seed
 from kronfit.errors import ConvergenceError
 from kronfit.limits import require_memory
-from kronfit.matrix.hypothesis.engine import triangle
+from kronfit.matrix.hypothesis.batch_fit import triangle
 from kronfit.matrix.hypothesis.subsets import Blocks, Shape
 from kronfit.matrix.theory.thresholds import by
 from kronfit.parallel import seeded_map
@@ -43,16 +44,13 @@ class Simulation(NamedTuple):
         require_memory(64.0 * numbers, "One simulated data set", "Test a subset of the levels.")
         step = max(1, JOB // numbers)
         jobs = [min(step, self.size - start) for start in range(0, self.size, step)]
-        task = partial(_job, statistic, draw)
-        return np.concatenate(seeded_map(task, jobs, rng=self.rng, workers=self.workers))
 
+        def job(count: int, rng: np.random.Generator) -> Array:
+            data = draw(count, rng)
+            pieces = np.array_split(data, min(count, -(-data.size // BATCH)))
+            return np.concatenate([statistic(piece) for piece in pieces])
 
-def _job(
-    statistic: Callable[[Array], Array], draw: Draw, count: int, rng: np.random.Generator
-) -> Array:
-    data = draw(count, rng)
-    pieces = np.array_split(data, min(count, -(-data.size // BATCH)))
-    return np.concatenate([statistic(piece) for piece in pieces])
+        return np.concatenate(seeded_map(job, jobs, rng=self.rng, workers=self.workers))
 
 
 def draw_white(dof: int, shape: Shape, count: int, rng: np.random.Generator) -> Array:
@@ -135,3 +133,9 @@ class MonteCarloTest:
         return TestResult(
             observed, pvalue, mc_error=error, simulations=len(law), notes=notes, **rest
         )
+
+
+def chi_square(observed: float, df: int, title: str, **words: Any) -> TestResult:
+    """The large-sample alternative to simulation."""
+    method = f"{title}, chi-square approximation"
+    return TestResult(observed, float(chdtrc(df, observed)), method, df=df, **words)

@@ -16,7 +16,6 @@ from kronfit.limits import require_memory
 from kronfit.linalg.blas import matmul
 from kronfit.linalg.kronecker import Kronecker
 from kronfit.matrix.hypothesis import separability
-from kronfit.matrix.hypothesis.data import Data, read_data
 from kronfit.matrix.hypothesis.factor import Ratio, require_nested
 from kronfit.matrix.hypothesis.montecarlo import (
     MonteCarloTest,
@@ -24,6 +23,7 @@ from kronfit.matrix.hypothesis.montecarlo import (
     accuracy_for,
     draw_white,
 )
+from kronfit.matrix.hypothesis.replicates import Replicates, read_data
 from kronfit.matrix.hypothesis.square import square_test
 from kronfit.matrix.hypothesis.subsets import NoTestError, Shape
 from kronfit.matrix.samples.means import Regression
@@ -93,7 +93,7 @@ def power(
         raise InputError(f"axis must be from 1 to {len(shape)}, as in the data; got {axis}.")
     lost = samples_lost(mean)
     dof = n - lost
-    resampled: Callable[[Data, Simulation], float] | None = None
+    resampled: Callable[[Replicates, Simulation], float] | None = None
     if test == "factor":
         require_nested(null, alternative, shape[at])
         ratio = Ratio(shape, n, dof, at, null, alternative, tuple(range(shape[at])))
@@ -252,11 +252,11 @@ def _statistics(test: MonteCarloTest, terms: list[Kronecker], studies: Simulatio
     return studies.run(statistic, draw, cells * cells).max(axis=1)
 
 
-def _factor_pvalue(ratio: Ratio, data: Data, simulation: Simulation) -> float:
+def _factor_pvalue(ratio: Ratio, data: Replicates, simulation: Simulation) -> float:
     test = ratio.test()
     law = test.null_law(simulation, ratio.fitted_null(data))
     return test.pvalue(test.observe(data.contrasts()), law)[0]
 
 
-def _projection_pvalue(data: Data, simulation: Simulation) -> float:
+def _projection_pvalue(data: Replicates, simulation: Simulation) -> float:
     return separability.projection_test(data, "projection", None, simulation).pvalue

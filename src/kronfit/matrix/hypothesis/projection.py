@@ -19,7 +19,7 @@ import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.errors import InputError, TooLargeError
-from kronfit.matrix.hypothesis.engine import triangle
+from kronfit.matrix.hypothesis.batch_fit import triangle
 from kronfit.matrix.hypothesis.montecarlo import Simulation
 from kronfit.matrix.hypothesis.subsets import NoTestError, Shape
 from kronfit.matrix.theory.thresholds import by

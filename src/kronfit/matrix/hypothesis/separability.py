@@ -7,18 +7,17 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.special import chdtrc
 
 from kronfit.arguments import one_of, whole_number
 from kronfit.arrays import Array, Seed
 from kronfit.errors import InputError
 from kronfit.matrix.general.factors import parameter_count
 from kronfit.matrix.hypothesis import projection
-from kronfit.matrix.hypothesis.data import Data, read_data
+from kronfit.matrix.hypothesis.batch_fit import fit
 from kronfit.matrix.hypothesis.departure import TERMS, Departure, measure
-from kronfit.matrix.hypothesis.engine import fit
-from kronfit.matrix.hypothesis.montecarlo import MonteCarloTest, Simulation, compress
-from kronfit.matrix.hypothesis.structures import UNSTRUCTURED
+from kronfit.matrix.hypothesis.montecarlo import MonteCarloTest, Simulation, chi_square, compress
+from kronfit.matrix.hypothesis.patterns import UNSTRUCTURED
+from kronfit.matrix.hypothesis.replicates import Replicates, read_data
 from kronfit.matrix.hypothesis.subsets import Blocks, NoTestError, Shape, largest_blocks
 from kronfit.matrix.theory.thresholds import by
 from kronfit.results import TestResult, check_simulations
@@ -26,6 +25,7 @@ from kronfit.text import option
 
 METHODS = ("auto", "lrt", "core", "projection", "lrt-chi2", "projection-chi2")
 NULL = "the covariance is separable"
+LARGE_N = "many independent normal samples{}; otherwise it rejects far too often"
 NORMAL = "independent normal samples; with heavy tails it rejects far too often"
 TITLES = {
     "lrt": "Likelihood-ratio test of separability",
@@ -70,7 +70,9 @@ def test_separability(
     if method.startswith("projection"):
         result = projection_test(data, method, components, simulation)
     elif components is not None:
-        raise InputError(f"components= belongs to the projection test, not to {method!r}.")
+        raise InputError(
+            f"{option('components')} belongs to the projection test, not to {method!r}."
+        )
     else:
         result = _normal_test(data, method, simulation)
     departure = measure(data.contrasts())
@@ -125,7 +127,9 @@ def bootstrap_from(components: Shape) -> int:
     return BOOTSTRAP_FROM if math.prod(components) > 1 else SINGLE_PROJECTION_FROM
 
 
-def projection_test(data: Data, method: str, components: Any, simulation: Simulation) -> TestResult:
+def projection_test(
+    data: Replicates, method: str, components: Any, simulation: Simulation
+) -> TestResult:
     counts = projection.checked_components(components, data.shape)
     words: dict[str, Any] = {"null": NULL, "details": {"components": counts}}
     title = f"{TITLES['projection']} ({by(counts)} components)"
@@ -136,14 +140,13 @@ def projection_test(data: Data, method: str, components: Any, simulation: Simula
         observed = projection.observe(residuals, counts, balanced)
         words["notes"] = ("A few levels held all the variance, so the levels were standardised.",)
     if method == "projection-chi2":
-        needs = ", and factors with well separated leading eigenvalues"
-        return _chi_square(observed, math.prod(counts), title, needs, **words)
+        needs = LARGE_N.format(", and factors with well separated leading eigenvalues")
+        return chi_square(observed, math.prod(counts), title, assumptions=needs, **words)
     if data.dof < (least := bootstrap_from(counts)):
         raise NoTestError(
             f"With {by(counts)} components the bootstrap can be trusted from {least} residual "
             f"degrees of freedom, and there are {data.dof}. Leave out {option('method')} and "
-            f"{option('components')} to "
-            "get a test that is valid at this n."
+            f"{option('components')} to get a test that is valid at this n."
         )
     return TestResult.from_simulations(
         observed,
@@ -168,7 +171,7 @@ def exact_test(method: str, shape: Shape, n: int, dof: int) -> MonteCarloTest:
     return MonteCarloTest(partial(_ratio, n), Blocks(shape, shape), dof)
 
 
-def _normal_test(data: Data, method: str, simulation: Simulation) -> TestResult:
+def _normal_test(data: Replicates, method: str, simulation: Simulation) -> TestResult:
     kind = method.removesuffix("-chi2")
     data = data.screened(lambda data: exact_test(kind, data.shape, data.n, data.dof).blocks)
     test, notes = exact_test(kind, data.shape, data.n, data.dof), data.notes
@@ -182,7 +185,8 @@ def _normal_test(data: Data, method: str, simulation: Simulation) -> TestResult:
     else:
         observed = test.observe(samples)
     if df is not None and method != kind:
-        return _chi_square(observed, df, TITLES[kind], null=NULL, notes=notes)
+        title, needs = TITLES[kind], LARGE_N.format("")
+        return chi_square(observed, df, title, null=NULL, assumptions=needs, notes=notes)
     return test.result(
         observed,
         test.null_law(simulation),
@@ -194,17 +198,6 @@ def _normal_test(data: Data, method: str, simulation: Simulation) -> TestResult:
     )
 
 
-def _chi_square(observed: float, df: int, title: str, needs: str = "", **words: Any) -> TestResult:
-    return TestResult(
-        observed,
-        float(chdtrc(df, observed)),
-        f"{title}, chi-square approximation",
-        assumptions=f"many independent normal samples{needs}; otherwise it rejects far too often",
-        df=df,
-        **words,
-    )
-
-
 def _df(shape: Shape) -> int:
     count = partial(parameter_count, "unstructured")
     return count(math.prod(shape)) - sum(map(count, shape))
@@ -213,17 +206,15 @@ def _df(shape: Shape) -> int:
 def _singular(samples: Array) -> bool:
     """Judged after whitening by the Kronecker MLE, which takes out the factors' conditioning."""
     structures = [UNSTRUCTURED] * (samples.ndim - 1)
-    white = (
-        fit(samples[None], structures, 0.0, castle=False).white()[0].reshape(-1, samples[0].size)
-    )
+    white = fit(samples[None], structures, 0.0, castle=False).white().reshape(len(samples), -1)
     return bool(np.linalg.matrix_rank(white, rtol=1e-11) < len(white))
 
 
 def _ratio(n: int, batch: Array, accuracy: float) -> Array:
     count, cells, *shape = batch.shape  # one stand-in sample a cell
     tolerance = accuracy * math.sqrt(2 * _df(tuple(shape))) / (n * cells)
-    separable = fit(batch, [UNSTRUCTURED] * len(shape), tolerance).level
-    free = fit(batch.reshape(count, cells, cells), [UNSTRUCTURED], tolerance).level
+    separable = fit(batch, [UNSTRUCTURED] * len(shape), tolerance).logdet
+    free = fit(batch.reshape(count, cells, cells), [UNSTRUCTURED], tolerance).logdet
     return n * cells * np.maximum(separable - free, 0)
 
 
@@ -241,4 +232,4 @@ def _core(batch: Array, accuracy: float) -> Array:
     gram = rows @ rows.mT
     excess = np.einsum("bij,bij->b", gram, gram) / np.einsum("bii->b", gram) ** 2 - 1 / samples
     value = math.prod(shape) * (1 / samples + fitted.contraction**2 * excess) - 1
-    return np.where(np.isfinite(fitted.level), value, np.nan)
+    return np.where(np.isfinite(fitted.logdet), value, np.nan)

@@ -12,10 +12,10 @@ import numpy as np
 from kronfit.arguments import one_of
 from kronfit.arrays import Array, Seed
 from kronfit.errors import InputError
-from kronfit.linalg.factor import real_array
-from kronfit.matrix.hypothesis.engine import fit
+from kronfit.linalg.factor import column_order, real_array
+from kronfit.matrix.hypothesis.batch_fit import fit
 from kronfit.matrix.hypothesis.montecarlo import MonteCarloTest, Simulation
-from kronfit.matrix.hypothesis.structures import DIAGONAL, UNSTRUCTURED
+from kronfit.matrix.hypothesis.patterns import DIAGONAL, UNSTRUCTURED
 from kronfit.matrix.hypothesis.subsets import Blocks, NoTestError
 from kronfit.matrix.samples.chunked import numeric
 from kronfit.matrix.theory.thresholds import by
@@ -74,12 +74,12 @@ def _ratio(undefined: bool, batch: Array, accuracy: float) -> Array:
         batch = batch * (1 - np.eye(size))  # zeros stay zeros when rows and columns are rescaled
     null = fit(batch, [DIAGONAL] * 2, accuracy / size**2)
     free = fit(null.white(), [UNSTRUCTURED] * 2, 0.0)
-    return size**2 * np.maximum(null.level - null.reached - free.level, 0)
+    return size**2 * np.maximum(null.logdet - null.last_logdet - free.logdet, 0)
 
 
 def _read(Y: Any, undefined: bool) -> tuple[Array, bool]:
-    if hasattr(Y, "iloc") and hasattr(Y, "columns"):
-        Y = _align(Y)
+    if hasattr(Y, "iloc") and hasattr(Y, "columns") and (order := column_order(Y.index, Y.columns)):
+        Y = Y.iloc[:, order]  # so that the diagonal is the true one
     matrix = np.array(numeric(Y, "The matrix"), dtype=float)
     if matrix.ndim == 3 and len(matrix) == 1:
         matrix = matrix[0]
@@ -99,14 +99,6 @@ def _read(Y: Any, undefined: bool) -> tuple[Array, bool]:
             "The test is for directed relations."
         )
     return matrix / (np.abs(matrix).max() or 1), undefined
-
-
-def _align(Y: Any) -> Any:
-    """Put a table's columns in the order of its rows, so that the diagonal is the true one."""
-    rows, columns = ([str(label) for label in labels] for labels in (Y.index, Y.columns))
-    if len(set(rows)) == len(rows) and sorted(rows) == sorted(columns):
-        return Y.iloc[:, [columns.index(label) for label in rows]]
-    return Y
 
 
 def _require_invertible(matrix: Array) -> None:

@@ -1,4 +1,7 @@
-"""The largest blocks of a sample on which a likelihood is bounded. Chosen from the shape alone."""
+"""The largest blocks of a sample on which a likelihood is bounded, chosen from the shape alone.
+
+Drton, Kuriki and Hoff (2021) propose testing on subsets. The way of combining them is our own.
+"""
 
 import heapq
 import math
@@ -11,8 +14,8 @@ import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.errors import KronfitError
-from kronfit.matrix.hypothesis.engine import castling_axes, one_structured
-from kronfit.matrix.hypothesis.structures import IDENTITY, UNSTRUCTURED
+from kronfit.matrix.hypothesis.batch_fit import castling_axes, one_structured
+from kronfit.matrix.hypothesis.patterns import IDENTITY, UNSTRUCTURED
 from kronfit.matrix.theory.thresholds import by, castlings, zero_mean_verdict
 from kronfit.matrix.theory.verdict import Verdict
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from kronfit.matrix.existence.witness import Finding, Witness
-from kronfit.matrix.general.fitting import Data
+from kronfit.matrix.existence.witness import Evidence, Witness
+from kronfit.matrix.general.fitting import Problem
 from kronfit.matrix.theory.thresholds import by, sample_size, steps_defined_from
 from kronfit.matrix.theory.verdict import Verdict
 from kronfit.text import option, plain
@@ -37,7 +37,7 @@ class Diagnosis:
         return plain({**vars(self), "verdict": str(self.verdict), "witness": witness})
 
 
-def explain(found: Finding, data: Data) -> Diagnosis:
+def explain(found: Evidence, data: Problem) -> Diagnosis:
     """Why there is no estimate, and what would help."""
     loglik, structure = None, data.structure
     if found.verdict is Verdict.NONUNIQUE:
@@ -84,7 +84,7 @@ def explain(found: Finding, data: Data) -> Diagnosis:
     )
 
 
-def _levels_to_drop(witness: Witness, data: Data) -> list[str]:
+def _levels_to_drop(witness: Witness, data: Problem) -> list[str]:
     if (dependent := witness.dependent_axis()) is None:
         return []
     k, basis = dependent

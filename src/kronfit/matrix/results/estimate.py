@@ -14,8 +14,9 @@ from kronfit.errors import InputError
 from kronfit.limits import require_memory
 from kronfit.linalg import unfold
 from kronfit.linalg.blas import matmul
+from kronfit.linalg.kronecker import Kronecker
 from kronfit.matrix.general import missing
-from kronfit.matrix.general.likelihood import Law
+from kronfit.matrix.general.likelihood import Density
 from kronfit.matrix.results.record import EstimateRecord
 from kronfit.matrix.results.summary import summary
 from kronfit.matrix.samples.chunked import Samples
@@ -26,8 +27,6 @@ from kronfit.text import plain
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from kronfit.linalg.kronecker import Kronecker
 
 
 class Imputation(NamedTuple):
@@ -63,9 +62,7 @@ class Estimate(EstimateRecord):
         return self._labelled(self.coefficients.reshape(-1, *self.shape), (lead, self.terms))
 
     @cached_property
-    def covariance(self) -> "Kronecker":
-        from kronfit.linalg.kronecker import Kronecker
-
+    def covariance(self) -> Kronecker:
         if self.variance == inf:
             raise InputError(f"With df = {self.df:.3g} there is no covariance. Use `scale`.")
         factors = dict(zip(self.names, map(np.asarray, self.factors), strict=True))
@@ -120,7 +117,7 @@ class Estimate(EstimateRecord):
     def logpdf(self, Y: Any, **how: Any) -> Any:
         """Each sample's log density, over the entries that it has."""
         samples, residuals, _ = self._residuals(Y, **how)
-        law = Law.of(self.roots, self.scale, self.df)
+        law = Density.of(self.roots, self.scale, self.df)
         return self._per_sample(samples, law.terms(residuals).logpdf)
 
     def impute(self, Y: Any, **how: Any) -> Imputation:
@@ -129,7 +126,7 @@ class Estimate(EstimateRecord):
             raise InputError("Missing entries can be imputed under the normal law only.")
         samples, residuals, means = self._residuals(Y, **how)
         gaps = np.isnan(residuals)
-        variances = missing.complete(residuals, self._normal.whiteners).variances
+        _, variances, _ = missing.complete(residuals, self._normal.whiteners)
         values = np.where(gaps, residuals + means, samples.values.reshape(gaps.shape))
         return Imputation(self._per_cell(samples, values), self._per_cell(samples, variances))
 
@@ -166,9 +163,9 @@ class Estimate(EstimateRecord):
         return plot(self, kind, **options)
 
     @cached_property
-    def _normal(self) -> Law:
+    def _normal(self) -> Density:
         """The normal law with the fitted covariance, or the scale matrix if there is none."""
-        return Law.of(self.roots, self.variance if self.variance < inf else self.scale)
+        return Density.of(self.roots, self.variance if self.variance < inf else self.scale)
 
     def _means(self, n: int, at: Any) -> Array:
         """The flat mean of each of n samples, or the one that they share."""

@@ -13,7 +13,7 @@ from scipy.special import ndtri
 from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.linalg.blas import inner, matmul
-from kronfit.matrix.general.factors import FREE_VARIANCES, KERNELS, Parametric, positions
+from kronfit.matrix.general.factors import FREE_VARIANCES, KERNELS, KernelFactor, positions
 from kronfit.matrix.results.record import EstimateRecord
 from kronfit.matrix.theory.verdict import Verdict
 
@@ -28,8 +28,10 @@ class _Axis:
         self.fibres = _entries(fit) / (m * fit.inflation[k]) * np.where(shares > 0, shares, nan)
         self.kernel = None
         if (name := self.structure) in KERNELS:
-            start = Parametric(name, positions(fit.axes, k, name))
-            self.kernel = Parametric(name, start.points, start.parameter.scale.working(fit.rho[k]))
+            start = KernelFactor(name, positions(fit.axes, k, name))
+            self.kernel = KernelFactor(
+                name, start.points, start.parameter.scale.working(fit.rho[k])
+            )
 
     @property
     def rho_se(self) -> float:

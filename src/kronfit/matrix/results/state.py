@@ -7,7 +7,7 @@ import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.errors import InputError
-from kronfit.matrix.general.factors import KERNELS, STRUCTURES, Parametric, positions
+from kronfit.matrix.general.factors import KERNELS, STRUCTURES, KernelFactor, positions
 from kronfit.matrix.results.estimate import Estimate
 from kronfit.matrix.samples.chunked import Axes
 from kronfit.matrix.theory.thresholds import checked_shape
@@ -101,7 +101,7 @@ def _restored(state: dict[str, Any], arrays: dict[str, Array]) -> Estimate:
     )
     rho = tuple(nan if x is None else float(x) for x in listed("rho", int | float | None))
     for k in (k for k in each if structure[k] in KERNELS):
-        parameter = Parametric(structure[k], positions(axes, k, structure[k])).parameter
+        parameter = KernelFactor(structure[k], positions(axes, k, structure[k])).parameter
         _require(shape[k] > 1 and parameter.low <= rho[k] <= parameter.high, "rho")
     inflation = listed("inflation", int | float, len(shape) + 1)
     _require(all(0 < x < inf for x in inflation), "inflation")

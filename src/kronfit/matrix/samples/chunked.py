@@ -19,11 +19,11 @@ CHUNK_ENTRIES = 1 << 19
 _NAMED = 8
 _BRANCHES = 8
 
-Parts = tuple[Any, ...]  # what one chunk contributes to a pass
-Combine = Callable[[Parts, Parts], Parts]
+Sums = tuple[Any, ...]  # what one chunk contributes to a pass
+Combine = Callable[[Sums, Sums], Sums]
 
 
-def add(a: Parts, b: Parts) -> Parts:
+def add(a: Sums, b: Sums) -> Sums:
     return tuple(x + y for x, y in zip(a, b, strict=True))
 
 
@@ -98,7 +98,7 @@ class Samples:
         kind = self.values.dtype
         return max(float(np.finfo(kind).eps) / 2 if kind.kind == "f" else 0.0, 8e-16)
 
-    def add_up(self, function: Callable[..., Parts], *args: Any, combine: Combine = add) -> Parts:
+    def add_up(self, function: Callable[..., Sums], *args: Any, combine: Combine = add) -> Sums:
         """Combine `function(chunk, index of its first sample, *args)` over chunks of samples.
 
         A chunk has one flat sample a row and must not be written to. On Dask the function runs
@@ -122,12 +122,12 @@ class Samples:
 
 
 def _over_block(
-    function: Callable[..., Parts], args: Parts, combine: Combine, block: Array, first: int
-) -> Parts:
+    function: Callable[..., Sums], args: Sums, combine: Combine, block: Array, first: int
+) -> Sums:
     size = prod(block.shape[1:])
     step = max(1, CHUNK_ENTRIES // size)
 
-    def visit(i: int) -> Parts:
+    def visit(i: int) -> Sums:
         return function(np.asarray(block[i : i + step], float).reshape(-1, size), first + i, *args)
 
     return reduce(combine, map(visit, range(0, len(block), step)))

@@ -14,7 +14,7 @@ from kronfit.matrix.samples.chunked import Samples, numeric
 
 
 @dataclass(frozen=True)
-class Design:
+class MeanDesign:
     """The mean of the flat samples is `basis @ coefficients`, for a basis with B'B = n I.
 
     No basis stands for a column of ones, or for no column if the rank is 0. `expand` turns the
@@ -58,7 +58,7 @@ class Regression:
     def rank(self) -> int:
         return self.design(None).rank
 
-    def design(self, samples: Samples | None) -> Design:
+    def design(self, samples: Samples | None) -> MeanDesign:
         given = [self.covariates] if isinstance(self.covariates, str) else self.covariates
         names = getattr(given, "columns", None)
         if isinstance(given, list | tuple) and given and all(isinstance(x, str) for x in given):
@@ -70,20 +70,20 @@ class Regression:
         names = [f"x{j + 1}" for j in range(q)] if names is None else list(map(str, names))
         # Standard columns make the rank, and so the verdict, independent of their units.
         centre = X[0] + (X - X[0]).mean(axis=0) if self.intercept else np.zeros(q)
-        spread = np.abs(X - centre).max(axis=0)
+        width = np.abs(X - centre).max(axis=0)
         size = np.abs(X).max(axis=0)
-        spread[spread <= 1e-15 * size] = np.inf
-        u, s, vt = scipy.linalg.svd((X - centre) / spread, full_matrices=False)
-        keep = s > 1e-14 * np.sqrt(n * q) * max(1.0, 0.1 * (size / spread).max())
+        width[width <= 1e-15 * size] = np.inf
+        u, s, vt = scipy.linalg.svd((X - centre) / width, full_matrices=False)
+        keep = s > 1e-14 * np.sqrt(n * q) * max(1.0, 0.1 * (size / width).max())
         basis = np.sqrt(n) * u[:, keep]
-        expand = np.sqrt(n) * vt[keep].T / s[keep] / spread[:, None]
+        expand = np.sqrt(n) * vt[keep].T / s[keep] / width[:, None]
         if self.intercept:
             basis = np.column_stack([np.ones(n), basis - basis.mean(axis=0)])
             expand = np.block(
                 [[np.ones((1, 1)), -centre[None] @ expand], [np.zeros((q, 1)), expand]]
             )
             names = ["(Intercept)", *names]
-        return Design("regression", basis.shape[1], basis, expand, np.array(names))
+        return MeanDesign("regression", basis.shape[1], basis, expand, np.array(names))
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +96,7 @@ class Groups:
     def rank(self) -> int:
         return self.design(None).rank
 
-    def design(self, samples: Samples | None) -> Design:
+    def design(self, samples: Samples | None) -> MeanDesign:
         import pandas as pd
 
         from kronfit.matrix.samples.labelled import plain_labels
@@ -112,7 +112,7 @@ class Groups:
         require_memory(8 * len(codes) * len(levels), "The design of the groups", "Use fewer.")
         weights = np.sqrt(len(codes) / np.bincount(codes))
         basis = (codes[:, None] == np.arange(len(levels))) * weights
-        return Design("groups", len(levels), basis, np.diag(weights), plain_labels(levels))
+        return MeanDesign("groups", len(levels), basis, np.diag(weights), plain_labels(levels))
 
 
 class ConstantAlong:
@@ -121,9 +121,9 @@ class ConstantAlong:
     def __init__(self, *axes: int | str) -> None:
         self.axes = axes
 
-    def design(self, samples: Samples) -> Design:
+    def design(self, samples: Samples) -> MeanDesign:
         tied = {k for k in map(samples.axes.find, self.axes) if samples.axes.shape[k] > 1}
-        return Design("constant" if tied else "free", 1, tied=tuple(sorted(tied)))
+        return MeanDesign("constant" if tied else "free", 1, tied=tuple(sorted(tied)))
 
 
 def covariate_rows(covariates: Any) -> Array:
@@ -151,11 +151,11 @@ def _refuse_unaligned(samples: Samples | None) -> None:
         )
 
 
-def design_for(mean: Any, samples: Samples) -> Design:
-    if isinstance(mean, Design):
+def design_for(mean: Any, samples: Samples) -> MeanDesign:
+    if isinstance(mean, MeanDesign):
         return mean
     if isinstance(mean, str) and mean in ("free", "zero"):
-        return Design(mean, int(mean == "free"))
+        return MeanDesign(mean, int(mean == "free"))
     if not isinstance(mean, Regression | Groups | ConstantAlong):
         shown = repr(mean) if isinstance(mean, str) else f"a value of type {type(mean).__name__}"
         raise InputError(

@@ -15,9 +15,9 @@ from kronfit.limits import require_memory
 from kronfit.linalg import unfold
 from kronfit.linalg.blas import matmul, outer, routine
 from kronfit.linalg.symmetric import cholesky_or_none
-from kronfit.matrix.samples.balance import balance
-from kronfit.matrix.samples.chunked import Combine, Parts, Samples, add
-from kronfit.matrix.samples.means import Design
+from kronfit.matrix.samples.chunked import Combine, Samples, Sums, add
+from kronfit.matrix.samples.means import MeanDesign
+from kronfit.matrix.samples.units import balance
 from kronfit.matrix.theory.thresholds import sample_size, zero_mean_verdict
 from kronfit.matrix.theory.verdict import Verdict
 
@@ -29,7 +29,7 @@ _SCATTER_UP_TO = 1024
 class Centring:
     """Turns a chunk into independent zero-mean samples. The first `lost` samples are used up."""
 
-    design: Design
+    design: MeanDesign
     coefficients: Array
     lost: int = 0
     scale: Array | None = None
@@ -51,7 +51,7 @@ class Residuals:
     """
 
     def __init__(
-        self, samples: Samples, design: Design, coefficients: Array, rounding: float = 0.0
+        self, samples: Samples, design: MeanDesign, coefficients: Array, rounding: float = 0.0
     ) -> None:
         self.samples, self.design, self.coefficients = samples, design, coefficients
         shape = samples.axes.shape
@@ -110,11 +110,11 @@ class Residuals:
         units = -2 * sum(float(np.log(scale).mean()) for scale in self.scales)
         return -self.samples.n * self.size / 2 * (log(2 * pi) + 1 + logdet + units)
 
-    def add_up(self, function: Callable[..., Parts], *args: Any, combine: Combine = add) -> Parts:
+    def add_up(self, function: Callable[..., Sums], *args: Any, combine: Combine = add) -> Sums:
         """Combine `function(z, *args)` over standardised chunks z of shape (samples, *dims)."""
         centring, dims = self._centring, self.dims  # so that the task does not carry the samples
 
-        def task(chunk: Array, start: int) -> Parts:
+        def task(chunk: Array, start: int) -> Sums:
             return function(_filled(centring(chunk, start)).reshape(-1, *dims), *args)
 
         return self.samples.add_up(task, combine=combine)
@@ -156,18 +156,18 @@ def _filled(z: Array) -> Array:
     return z if len(z) else np.zeros((1, z.shape[1]))
 
 
-def _squares(chunk: Array, start: int, centring: Centring, whole: bool) -> Parts:
+def _squares(chunk: Array, start: int, centring: Centring, whole: bool) -> Sums:
     z = _filled(centring(chunk, start))
     with np.errstate(all="ignore"):
         return (unfold.half_gram(z, 1) if whole else np.einsum("ip,ip->p", z, z),)
 
 
-def _mixed(chunk: Array, start: int, centring: Centring, count: int, seed: int) -> Parts:
+def _mixed(chunk: Array, start: int, centring: Centring, count: int, seed: int) -> Sums:
     z = centring(chunk, start)
     return (matmul(np.random.default_rng([seed, start]).standard_normal((count, len(z))), z),)
 
 
-def _sums(chunk: Array, start: int, design: Design, coefficients: Array) -> Parts:
+def _sums(chunk: Array, start: int, design: MeanDesign, coefficients: Array) -> Sums:
     with np.errstate(all="ignore"):
         if not design.rank:
             return coefficients, chunk.sum()
@@ -175,7 +175,7 @@ def _sums(chunk: Array, start: int, design: Design, coefficients: Array) -> Part
         return total, total.sum()
 
 
-def _extremes(chunk: Array, start: int) -> Parts:
+def _extremes(chunk: Array, start: int) -> Sums:
     sizes = np.abs(chunk)
     wrong = np.argwhere((sizes > LARGEST) | ((sizes > 0) & (sizes < 1 / LARGEST)))[:1]
     return ([(start + i, cell, chunk[i, cell]) for i, cell in wrong],)
@@ -196,7 +196,7 @@ def check_magnitudes(samples: Samples) -> None:
         raise InputError(f"{place} is {entry:g}. {advice}")
 
 
-def _sizes(chunk: Array, start: int) -> Parts:
+def _sizes(chunk: Array, start: int) -> Sums:
     sizes = np.abs(np.nan_to_num(chunk))
     logs = np.log(sizes, out=np.zeros(sizes.shape), where=sizes > 0)
     return logs.sum(axis=0), np.count_nonzero(sizes, axis=0), sizes.max(axis=0)
@@ -221,7 +221,7 @@ def _head(samples: Samples, count: int) -> Array:
     return np.array(samples.values[:count], dtype=float).reshape(count, prod(samples.axes.shape))
 
 
-def least_squares(samples: Samples, design: Design) -> Array | None:
+def least_squares(samples: Samples, design: MeanDesign) -> Array | None:
     """The coefficients of the mean on the design's basis, or None if entries are missing."""
     constant = design.basis is None
     # Starting from the first sample, or refining once, makes the mean of a constant exact.
@@ -245,7 +245,7 @@ def tie(coefficients: Array, shape: tuple[int, ...], tied: tuple[int, ...]) -> A
     return np.broadcast_to(cells.mean(axis=tied, keepdims=True), shape).reshape(1, -1).copy()
 
 
-def _rotated(samples: Samples, design: Design, coefficients: Array, lost: int) -> Array:
+def _rotated(samples: Samples, design: MeanDesign, coefficients: Array, lost: int) -> Array:
     """The coefficients whose residuals, from sample `lost` on, have the scatter of all n."""
     if not lost:
         return coefficients
@@ -257,7 +257,7 @@ def _rotated(samples: Samples, design: Design, coefficients: Array, lost: int) -
     return coefficients + matmul(vt.T / (1 + s) @ u.T, first) / root_n
 
 
-def residuals_of(samples: Samples, design: Design, purpose: str) -> Residuals:
+def residuals_of(samples: Samples, design: MeanDesign, purpose: str) -> Residuals:
     coefficients = least_squares(samples, design)
     if coefficients is None:
         raise InputError(f"Y has missing entries, and {purpose} needs complete samples.")

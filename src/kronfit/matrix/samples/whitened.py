@@ -12,11 +12,11 @@ from kronfit.limits import memory_budget
 from kronfit.linalg import unfold
 from kronfit.linalg.blas import outer
 from kronfit.linalg.symmetric import cholesky_or_none
-from kronfit.matrix.samples.chunked import Combine, Parts, Samples, add
+from kronfit.matrix.samples.chunked import Combine, Samples, Sums, add
 from kronfit.matrix.samples.residuals import Residuals
 
 HELD_ENTRIES = 1 << 25
-_ROUGH = 300.0
+_ILL_CONDITIONED = 300.0
 
 
 def place(k: int, z: Array) -> int:
@@ -41,7 +41,7 @@ def _worth_holding(samples: Samples) -> bool:
     )
 
 
-class Frame:
+class Whitened:
     """The samples times a lower triangular whitener along each axis.
 
     Samples that are held in memory stay whitened, and a pass applies only what has changed. A
@@ -63,10 +63,10 @@ class Frame:
         self._whiteners: list[Array | None] = [None] * len(dims)
         self._pending: list[Array | None] = [None] * len(dims)
         #: Whether the last whitening was so strong that it needs doing again to be exact.
-        self.rough = False
+        self.inexact = False
 
     @classmethod
-    def of(cls, residuals: Residuals) -> "Frame":
+    def of(cls, residuals: Residuals) -> "Whitened":
         source: list[Array] | Residuals = residuals
         if (condensed := residuals.condensed()) is not None:
             source = [laid_out(condensed)]
@@ -76,7 +76,7 @@ class Frame:
         return cls(source, residuals.dims, n, residuals.rounding, residuals.offsets)
 
     @classmethod
-    def holding(cls, samples: Array, rounding: float, offsets: Array | None = None) -> "Frame":
+    def holding(cls, samples: Array, rounding: float, offsets: Array | None = None) -> "Whitened":
         return cls([laid_out(samples)], samples.shape[1:], len(samples), rounding, offsets)
 
     @property
@@ -97,16 +97,12 @@ class Frame:
         """The Cholesky factors of the current covariance factors."""
         return [unfold.lower_inverse(a) for a in self.whiteners]
 
-    def in_single_precision(self) -> "Frame":
-        (chunks,) = self.add_up(lambda z: ([z.astype(np.float32)],))
-        return Frame(chunks, self.dims, self.n, self.rounding)
-
     def samples(self) -> Array:
         """The whitened samples, samples first."""
         (chunks,) = self.add_up(lambda z: ([np.moveaxis(z, -2, 0)],))
         return np.concatenate(chunks)
 
-    def add_up(self, function: Callable[..., Parts], *args: Any, combine: Combine = add) -> Parts:
+    def add_up(self, function: Callable[..., Sums], *args: Any, combine: Combine = add) -> Sums:
         """Combine `function(z, *args)` over whitened chunks z; `place` finds their axes."""
         if isinstance(self.source, Residuals):
             whiteners = self._whiteners
@@ -116,7 +112,7 @@ class Frame:
         chunks, pending = self.source, self._pending
         self._pending = [None] * len(self.dims)
 
-        def visit(i: int) -> Parts:
+        def visit(i: int) -> Sums:
             chunks[i] = _whitened(chunks[i], pending)
             return function(chunks[i], *args)
 
@@ -146,7 +142,9 @@ class Frame:
             root = cholesky_or_none(unfold.plus_identity(covariance.copy(), shift))
             shift *= 10
         inverse = unfold.lower_inverse(root)
-        self.rough = singular or unfold.norm(root) * unfold.norm(inverse) > _ROUGH * len(root)
+        self.inexact = singular or unfold.norm(root) * unfold.norm(
+            inverse
+        ) > _ILL_CONDITIONED * len(root)
         self.transform(k, inverse)
         return inverse
 

@@ -18,9 +18,9 @@ from kronfit.arrays import Array
 from kronfit.linalg import unfold
 from kronfit.linalg.blas import along, eigh, matmul
 from kronfit.matrix.existence.descent import Descent
-from kronfit.matrix.existence.witness import Finding, Witness, find_dependence, witness_for
+from kronfit.matrix.existence.witness import Evidence, Witness, find_dependence, witness_for
 from kronfit.matrix.samples.residuals import Residuals
-from kronfit.matrix.samples.whitened import Frame
+from kronfit.matrix.samples.whitened import Whitened
 from kronfit.matrix.theory.verdict import Verdict
 
 COARSEST = 1e-4  # a block is never called zero on a looser tolerance than this
@@ -28,7 +28,7 @@ _DENSE_UP_TO = 300
 _TRIED = 3
 
 
-class Corner(NamedTuple):
+class ZeroBlock(NamedTuple):
     """Orthogonal bases, of which the first w and k columns bound the block."""
 
     rows: Array
@@ -49,14 +49,14 @@ class Obstructions:
         self.residuals, self._rng = residuals, rng
 
     @cached_property
-    def dependence(self) -> Finding:
+    def dependence(self) -> Evidence:
         return find_dependence(self.residuals, range(len(self.residuals.dims)))
 
     @cached_property
-    def _search(self) -> "Search":
-        return Search(self.residuals, self._rng)
+    def _search(self) -> "BlockSearch":
+        return BlockSearch(self.residuals, self._rng)
 
-    def find(self, descent: Descent, bounded: bool) -> Finding | None:
+    def find(self, descent: Descent, bounded: bool) -> Evidence | None:
         """Why the fit drifts: the likelihood is unbounded or, if `bounded`, has no maximum."""
         if not bounded and self.dependence.witness is not None:
             return self.dependence
@@ -64,23 +64,23 @@ class Obstructions:
             return None
         witness = self._search.witness(descent, tight=bounded)
         verdict = Verdict.NOT_ATTAINED if bounded else Verdict.UNBOUNDED
-        return None if witness is None else Finding(verdict, witness)
+        return None if witness is None else Evidence(verdict, witness)
 
 
-class Search:
+class BlockSearch:
     """Works on a few sweeps' whitening of the samples, where rounding has not yet grown."""
 
     def __init__(self, residuals: Residuals, rng: np.random.Generator) -> None:
         self._residuals = residuals
-        self._frame = Frame.holding(residuals.sketch(rng), residuals.rounding, residuals.offsets)
-        descent = Descent(self._frame)
+        self._white = Whitened.holding(residuals.sketch(rng), residuals.rounding, residuals.offsets)
+        descent = Descent(self._white)
         descent.evaluate()
         for _ in range(2):
             descent.flip_flop()
             descent.evaluate()
-        self._samples = self._frame.samples()
+        self._samples = self._white.samples()
         self._size = unfold.norm(self._samples)
-        self.noise = self._frame.noise
+        self.noise = self._white.noise
         self.tolerance = max(1e-13, 4 * self.noise)
 
     def witness(self, descent: Descent, tight: bool) -> Witness | None:
@@ -90,41 +90,41 @@ class Search:
             return None
         bases = corner.rows[:, : corner.w], corner.columns[:, : corner.k]
         # The search may have seen only a sketch, so its block is measured on all the samples.
-        unwhitened = {k: matmul(a.T, bases[k]) for k, a in enumerate(self._frame.whiteners)}
+        unwhitened = {k: matmul(a.T, bases[k]) for k, a in enumerate(self._white.whiteners)}
         witness = witness_for(self._residuals, unwhitened)
         return witness if witness.error <= 10 * self.tolerance else None
 
-    def _zero_blocks(self, descent: Descent, tight: bool) -> Iterator[Corner]:
+    def _zero_blocks(self, descent: Descent, tight: bool) -> Iterator[ZeroBlock]:
         if self.tolerance > COARSEST:
             return
-        m1, m2 = self._frame.dims
+        m1, m2 = self._white.dims
         ks = np.arange(1, m2 + 1)
         ws = m1 * (m2 - ks) // m2 + (not tight)
         keep = (ws >= 1) & (m1 * ks % m2 == 0) if tight else ws <= m1
         ks, ws = ks[keep], ws[keep]
         ranked = []
-        for rows, columns in self._flags(descent):
+        for rows, columns in self._candidate_bases(descent):
             squares = (unfold.each_along([rows.T, columns.T], self._samples) ** 2).mean(axis=0)
             means = squares.cumsum(axis=0).cumsum(axis=1)[ws - 1, ks - 1] / (ws * ks)
             for j in np.argsort(means)[:_TRIED]:
-                ranked.append((means[j], Corner(rows, columns, int(ws[j]), int(ks[j]))))
+                ranked.append((means[j], ZeroBlock(rows, columns, int(ws[j]), int(ks[j]))))
         ranked.sort(key=lambda pair: pair[0])
         for mean_square, corner in ranked[: _TRIED + tight]:
             if mean_square < 0.05 and (refined := self._refined(corner)) is not None:
                 yield refined
 
-    def _flags(self, descent: Descent) -> Iterator[list[Array]]:
+    def _candidate_bases(self, descent: Descent) -> Iterator[list[Array]]:
         """Bases that lead with the directions which the fit inflates: so far, and at present."""
-        pairs = zip(descent.frame.whiteners, self._frame.roots, strict=True)
+        pairs = zip(descent.white.whiteners, self._white.roots, strict=True)
         drifts = [matmul(whitener, root).T for whitener, root in pairs]
         yield [scipy.linalg.svd(drift, lapack_driver="gesvd")[0] for drift in drifts]
         (short,), (error,) = descent.moving, descent.errors
         whitened = unfold.each_along([drift.T for drift in drifts], self._samples)
-        echo = unfold.cross(along(error, whitened, short + 1), whitened, descent.longest + 1)
-        present = {short: eigh(error)[1], descent.longest: eigh(-echo)[1]}
+        response = unfold.cross(along(error, whitened, short + 1), whitened, descent.longest + 1)
+        present = {short: eigh(error)[1], descent.longest: eigh(-response)[1]}
         yield [scipy.linalg.qr(matmul(drifts[k], present[k]))[0] for k in (0, 1)]
 
-    def _refined(self, corner: Corner) -> Corner | None:
+    def _refined(self, corner: ZeroBlock) -> ZeroBlock | None:
         errors: list[float] = []
         best = corner
         for _ in range(80):
@@ -141,15 +141,15 @@ class Search:
             corner = corner._replace(rows=rows, columns=columns)
         return best if min(errors) <= self.tolerance else None
 
-    def _is_one_sided(self, corner: Corner) -> bool:
+    def _is_one_sided(self, corner: ZeroBlock) -> bool:
         block, right, below, opposite = corner.parts(self._samples)
         # Where the block has more entries than its bases have freedom, what is left in it measures
         # the rounding; otherwise only the bound does, which is generous.
         (_, w, k), (_, m1, m2) = block.shape, self._samples.shape
         measured = block.size > w * (m1 - w) + k * (m2 - k) + 2
-        blur = max(unfold.norm(block), self.noise * self._size / (1000 if measured else 2))
+        rounding = max(unfold.norm(block), self.noise * self._size / (1000 if measured else 2))
         # A change of basis larger than this damping allows could be an effect of rounding.
-        damping = 5 * (blur * unfold.norm(opposite) / self._samples.shape[1]) ** 0.5
+        damping = 5 * (rounding * unfold.norm(opposite) / self._samples.shape[1]) ** 0.5
         x, y, left = _sylvester(opposite, below, right, damping, 1e-13)
         change = damping * (unfold.norm(x) ** 2 + unfold.norm(y) ** 2) ** 0.5
         return left > 100 * self.tolerance * self._size and change < 0.5 * left
@@ -166,7 +166,7 @@ def _sylvester(
 ) -> tuple[Array, Array, float]:
     """Damped least squares for c_i + a_i x - y b_i = 0, and the norm of what is left.
 
-    That norm is NaN if the iteration did not reach the minimum.
+    That norm is NaN if the iteration did not converge.
     """
     x_shape, y_shape = (a.shape[2], c.shape[2]), (c.shape[1], b.shape[1])
     cut = x_shape[0] * x_shape[1]
@@ -181,7 +181,7 @@ def _sylvester(
         r = r.reshape(c.shape)
         return np.r_[(a.mT @ r).sum(axis=0).ravel(), -(r @ b.mT).sum(axis=0).ravel()]
 
-    reached = True
+    converged = True
     if not unknowns:
         v = np.zeros(0)
     elif unknowns <= _DENSE_UP_TO:
@@ -193,6 +193,6 @@ def _sylvester(
         operator = LinearOperator((c.size, unknowns), forward, backward, dtype=float)
         limit = 400 if accuracy > 1e-8 else 5000
         v, stop, *_ = lsqr(operator, -c.ravel(), damping, accuracy, accuracy, 0, limit)
-        reached = stop != 7
-    left = unfold.norm(c.ravel() + forward(v)) if reached else np.nan
+        converged = stop != 7
+    left = unfold.norm(c.ravel() + forward(v)) if converged else np.nan
     return v[:cut].reshape(x_shape), v[cut:].reshape(y_shape), left

@@ -1,11 +1,9 @@
-"""Flip-flop on a whole batch of data sets at once, for the value of the maximum.
+"""Flip-flop (Dutilleul 1999) on a whole batch of data sets at once, for the value of the maximum.
 
-A batch has shape (data sets, samples, m1, m2, ...), and a zero mean. The quantity found is the
-*level*: the log-determinant of the fitted covariance divided by the number of cells. Twice a
-log-likelihood ratio is then samples x cells x a difference of levels.
-
-Matrices are small and many, so this uses NumPy's stacked products, on the one thread that
-`seeded_map` allows.
+A batch has shape (data sets, samples, m1, m2, ...), and a zero mean. `logdet` is the fitted
+covariance's log-determinant per cell, so twice a log-likelihood ratio is samples x cells x a
+difference of two. We castle first, and extrapolate the last steps to their limit. Matrices are
+small and many, so this uses NumPy's stacked products, on the one thread that `seeded_map` allows.
 """
 
 import math
@@ -19,32 +17,32 @@ from kronfit.arrays import Array
 from kronfit.matrix.existence import square_pair
 from kronfit.matrix.existence.castling import null_spaces
 from kronfit.matrix.general.factors import KERNELS
-from kronfit.matrix.hypothesis.structures import UNSTRUCTURED, Structure
+from kronfit.matrix.hypothesis.patterns import UNSTRUCTURED, Pattern
 from kronfit.matrix.theory.thresholds import castlings
 
 MAX_STEPS = 20_000
 SMALL = 16  # up to this length of axis, NumPy's overhead matters more than the arithmetic
-ROUNDING = 2e-15  # of one step's change in the level
+ROUNDING = 2e-15  # of one step's change in `logdet`
 
 
 @dataclass(frozen=True)
-class Fit:
-    """`level` is NaN where no maximum was found.
+class BatchFit:
+    """`logdet` is NaN where no maximum was found.
 
-    `white()` gives the data whitened by the last iterate, whose level is `reached`. If `reduced`,
+    `white()` gives the data whitened by the last iterate, whose own is `last_logdet`. If `reduced`,
     these are smaller, equivalent data, whose Gram matrix departs from a multiple of the identity
     by 1 / `contraction` times as much.
     """
 
-    level: Array
-    reached: Array
+    logdet: Array
+    last_logdet: Array
     white: Callable[[], Array]
     contraction: float = 1.0
     reduced: bool = False
     roots: tuple[Array | None, ...] = ()  # Cholesky factors of the "cs" and "ar1" factors
 
 
-def castling_axes(structures: Sequence[Structure]) -> list[int]:
+def castling_axes(structures: Sequence[Pattern]) -> list[int]:
     """Castling inverts the other axes' factors, which would not leave an AR(1) factor AR(1)."""
     if any(structure.kind == "ar1" for structure in structures):
         return []
@@ -53,14 +51,14 @@ def castling_axes(structures: Sequence[Structure]) -> list[int]:
 
 def fit(
     batch: Array,
-    structures: Sequence[Structure],
+    structures: Sequence[Pattern],
     tolerance: float,
     *,
     resume: int | None = None,
     steps: int = MAX_STEPS,
     castle: bool = True,
-) -> Fit:
-    """Fit one structure on each axis. `tolerance` bounds the error of the level; 0 is rounding.
+) -> BatchFit:
+    """Fit one structure on each axis. `tolerance` bounds the error of `logdet`; 0 is rounding.
 
     `resume` names an axis to begin with, when the data are already white on all the others.
     Without `castle` the whitened data keep their shape.
@@ -72,34 +70,34 @@ def fit(
         for axis, size, vectors in castlings(shape, samples, castling_axes(structures)):
             if size > vectors:
                 missing = np.full(count, np.nan)
-                return Fit(missing, missing, lambda: batch, 0.0, reduced=True)
+                return BatchFit(missing, missing, lambda: batch, 0.0, reduced=True)
             gram, smaller = _castle(batch, axis + 2, vectors)
             offset, weight = gram / size - math.log(vectors), (vectors - size) / size
             if not weight:
-                return Fit(offset, offset, lambda: batch, 0.0, reduced=True)
+                return BatchFit(offset, offset, lambda: batch, 0.0, reduced=True)
             inner = fit(smaller, structures, tolerance, steps=steps)
-            level = offset + weight * (inner.level + math.log(vectors))
-            return Fit(level, level, inner.white, weight * inner.contraction, reduced=True)
+            logdet = offset + weight * (inner.logdet + math.log(vectors))
+            return BatchFit(logdet, logdet, inner.white, weight * inner.contraction, reduced=True)
         free = [(m, s) for m, s in zip(shape, structures, strict=True) if m > 1]
         if samples == 2 and len(free) == 2 and set(free) == {(free[0][0], UNSTRUCTURED)}:
-            level, white = square_pair.maxima(batch.reshape(count, 2, free[0][0], -1))
-            return Fit(level, level, lambda: white, reduced=True)
+            logdet, white = square_pair.maxima(batch.reshape(count, 2, free[0][0], -1))
+            return BatchFit(logdet, logdet, lambda: white, reduced=True)
         return _flip_flop(batch, structures, tolerance, resume, steps)
 
 
-def drop_in_level(
-    batch: Array, axis: int, null: Structure, alternative: Structure, tolerance: float
+def drop_in_logdet(
+    batch: Array, axis: int, null: Pattern, alternative: Pattern, tolerance: float
 ) -> Array:
-    """The level with `null` on `axis`, less that with `alternative`. Other axes are free."""
+    """`logdet` with `null` on `axis`, less that with `alternative`. Other axes are free."""
     narrow, wide = (one_structured(batch.ndim - 2, axis, s) for s in (null, alternative))
     first = fit(batch, narrow, tolerance)
     if first.reduced:
-        return np.maximum(first.level - fit(batch, wide, tolerance).level, 0)
+        return np.maximum(first.logdet - fit(batch, wide, tolerance).logdet, 0)
     second = fit(first.white(), wide, tolerance, resume=axis)
-    return np.maximum(first.level - first.reached - second.level, 0)
+    return np.maximum(first.logdet - first.last_logdet - second.logdet, 0)
 
 
-def one_structured(axes: int, axis: int, structure: Structure) -> list[Structure]:
+def one_structured(axes: int, axis: int, structure: Pattern) -> list[Pattern]:
     return [structure if k == axis else UNSTRUCTURED for k in range(axes)]
 
 
@@ -116,13 +114,13 @@ def _castle(batch: Array, axis: int, vectors: int) -> tuple[Array, Array]:
 
 
 def _flip_flop(
-    batch: Array, structures: Sequence[Structure], tolerance: float, resume: int | None, steps: int
-) -> Fit:
+    batch: Array, structures: Sequence[Pattern], tolerance: float, resume: int | None, steps: int
+) -> BatchFit:
     count, shape = len(batch), batch.shape[2:]
     axes = [k for k, s in enumerate(structures) if shape[k] > 1 and s.kind != "identity"]
     if not axes:
-        level = np.log(np.mean(batch.reshape(count, -1) ** 2, axis=1))
-        return Fit(level, level, lambda: (batch.T * np.exp(-level / 2)).T)
+        logdet = np.log(np.mean(batch.reshape(count, -1) ** 2, axis=1))
+        return BatchFit(logdet, logdet, lambda: (batch.T * np.exp(-logdet / 2)).T)
     axes.sort(key=lambda k: k != resume if resume is not None else structures[k] != UNSTRUCTURED)
     state = _State.start(batch, structures)
     finished: list[tuple[_State, Array]] = []
@@ -135,7 +133,7 @@ def _flip_flop(
         fall = state.advance(axis, structures[axis], precise=not tolerance)
         falls = [*falls[1 - 2 * span :], fall]
         if len(axes) == 1:
-            finished.append((state, state.level))
+            finished.append((state, state.logdet))
             break
         if step < warm_up + 2 * span:
             continue
@@ -143,16 +141,16 @@ def _flip_flop(
         older, newer = sum(falls[:span]), sum(falls[span:])
         flat = newer <= ROUNDING * span
         rest = np.where(flat, 0, np.where(newer < older, newer**2 / (older - newer), np.inf))
-        done = (rest <= tolerance) | ~np.isfinite(state.level)
+        done = (rest <= tolerance) | ~np.isfinite(state.logdet)
         if step >= steps:
             # Near an unattained maximum the falls shrink as 1 / step^2.
             near = newer * step * batch[0].size < 0.1
             rest = np.where(done, rest, np.where(near, newer * step, np.nan))
         if step >= steps or done.all():
-            finished.append((state, state.level - rest))
+            finished.append((state, state.logdet - rest))
             break
         if 2 * done.sum() >= len(done):
-            finished.append((state.subset(done), (state.level - rest)[done]))
+            finished.append((state.subset(done), (state.logdet - rest)[done]))
             state, falls = state.subset(~done), [fall[~done] for fall in falls]
     return _assemble(finished)
 
@@ -162,13 +160,13 @@ class _State:
     """The data sets still being fitted. The samples' axis is next to last, where it is cheapest."""
 
     index: Array
-    level: Array
+    logdet: Array
     data: Array
     roots: list[Array | None]
     pending: tuple[int, Array] | None = None  # a whitening step that is not yet applied
 
     @classmethod
-    def start(cls, batch: Array, structures: Sequence[Structure]) -> "_State":
+    def start(cls, batch: Array, structures: Sequence[Pattern]) -> "_State":
         count = len(batch)
         roots = [
             np.tile(np.eye(size), (count, 1, 1)) if structure.kind in KERNELS else None
@@ -180,7 +178,7 @@ class _State:
     def subset(self, keep: Array) -> "_State":
         roots = [None if root is None else root[keep] for root in self.roots]
         pending = self.pending and (self.pending[0], self.pending[1][keep])
-        return _State(self.index[keep], self.level[keep], self.data[keep], roots, pending)
+        return _State(self.index[keep], self.logdet[keep], self.data[keep], roots, pending)
 
     def _fibres(self, axis: int) -> Array:
         """A view of shape (data sets, blocks, size, vectors in a block)."""
@@ -205,8 +203,8 @@ class _State:
             self.data = white.reshape(self.data.shape)
         return self.data
 
-    def advance(self, axis: int, structure: Structure, precise: bool) -> Array:
-        """Fit one factor given the others, and return the fall in the level."""
+    def advance(self, axis: int, structure: Pattern, precise: bool) -> Array:
+        """Fit one factor given the others, and return the fall in `logdet`."""
         self.whiten()
         fibres = self._fibres(axis)
         vectors = fibres.shape[1] * fibres.shape[3]
@@ -224,21 +222,21 @@ class _State:
                 root = _invert_lower(old) @ new
             pivots = np.abs(np.diagonal(root, axis1=1, axis2=2))
         fall = -2 * np.log(pivots).mean(axis=1)
-        self.level, self.pending = self.level - fall, (axis, root)
+        self.logdet, self.pending = self.logdet - fall, (axis, root)
         return fall
 
 
-def _assemble(finished: list[tuple[_State, Array]]) -> Fit:
-    states, levels = zip(*finished, strict=True)
+def _assemble(finished: list[tuple[_State, Array]]) -> BatchFit:
+    states, logdets = zip(*finished, strict=True)
     order = np.argsort(np.concatenate([state.index for state in states]))
 
     def join(parts: Sequence[Array]) -> Array:
         return parts[0] if len(parts) == 1 else np.concatenate(parts)[order]
 
     roots = zip(*(state.roots for state in states), strict=True)
-    return Fit(
-        np.where(np.isfinite(level := join(levels)), level, np.nan),
-        join([state.level for state in states]),
+    return BatchFit(
+        np.where(np.isfinite(logdet := join(logdets)), logdet, np.nan),
+        join([state.logdet for state in states]),
         lambda: np.moveaxis(join([state.whiten() for state in states]), -2, 1),
         roots=tuple(None if parts[0] is None else join(parts) for parts in roots),
     )

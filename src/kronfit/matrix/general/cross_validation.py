@@ -11,24 +11,23 @@ from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
 from kronfit.matrix.general.ascent import ascend
-from kronfit.matrix.general.fitting import Data, start
-from kronfit.matrix.general.likelihood import Law
+from kronfit.matrix.general.fitting import Problem, start
+from kronfit.matrix.general.likelihood import Density
 from kronfit.matrix.samples.chunked import Axes, Samples
-from kronfit.matrix.samples.means import Design
-from kronfit.parallel import seeded_map
+from kronfit.matrix.samples.means import MeanDesign
 
 WEIGHTS = (1.0, 0.85, 0.7, 0.5, 0.35, 0.2, 0.1, 0.05, 0.02, 0.01, 3e-3, 1e-3, 1e-4, 1e-5, 1e-6)
 FOLDS = 5
 _CELLS_HELD_OUT = 200
 
 
-def _independent_residuals(data: Data, df: float) -> Array:
+def _independent_residuals(data: Problem, df: float) -> Array:
     samples, design = data.samples, data.design
     require_memory(32 * samples.values.size, "Cross-validation", "Give shrinkage as a number.")
     residuals = data.residuals
     if residuals is not None and (df == inf or residuals.count < 2):
         return residuals.gathered(standard=False).reshape(residuals.count, -1)
-    # A rotation would spread the gaps or the outliers over all samples.
+    # A rotation would mix the gaps or the outliers into all samples.
     flat = np.asarray(samples.values, dtype=float).reshape(samples.n, -1)
     return design.subtract(flat, 0, data.coefficients)
 
@@ -43,14 +42,14 @@ def _scores(
         train, test = residuals.copy(), residuals
         train[0, held_out] = np.nan
         known, df = train, inf
-    data = Data(Samples(train.reshape(-1, *axes.shape), axes), Design("zero", 0), structure)
+    data = Problem(Samples(train.reshape(-1, *axes.shape), axes), MeanDesign("zero", 0), structure)
     scores = np.full(len(WEIGHTS), -inf)
     if not data.variances.any():
         return np.zeros(len(WEIGHTS))
     model, point = start(data, df, WEIGHTS[0])
     for i, weight in enumerate(WEIGHTS):
         point = ascend(replace(model, weight=weight), point, 1e-3 * weight**0.5, 200).point
-        law = Law(point.whiteners, df)
+        law = Density(point.whiteners, df)
         scores[i] = law.terms(test.copy()).logpdf.sum()
         if known is not None:
             scores[i] -= law.terms(known.copy()).logpdf.sum()
@@ -59,11 +58,13 @@ def _scores(
     return scores
 
 
-def choose_weight(data: Data, df: float, rng: np.random.Generator) -> tuple[float, Array]:
+def choose_weight(data: Problem, df: float, rng: np.random.Generator) -> tuple[float, Array]:
     """The best weight, and each weight with its held-out log-likelihood.
 
     Samples are held out where there are at least two, and otherwise cells of the only one.
     """
+    from kronfit.parallel import seeded_map  # joblib is slow to import
+
     residuals = _independent_residuals(data, df)
     if len(residuals) > 1:
         folds = np.array_split(rng.permutation(len(residuals)), min(FOLDS, len(residuals)))

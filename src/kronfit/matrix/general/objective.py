@@ -13,18 +13,18 @@ import numpy as np
 from kronfit.arrays import Array
 from kronfit.linalg import unfold
 from kronfit.linalg.blas import along, matmul
-from kronfit.matrix.general.factors import Identity
-from kronfit.matrix.general.likelihood import Law
-from kronfit.matrix.samples.chunked import Parts, Samples
-from kronfit.matrix.samples.means import Design
+from kronfit.matrix.general.factors import IdentityFactor
+from kronfit.matrix.general.likelihood import Density
+from kronfit.matrix.samples.chunked import Samples, Sums
+from kronfit.matrix.samples.means import MeanDesign
 from kronfit.matrix.samples.residuals import tie
 
 
 @dataclass(frozen=True)
-class Point:
+class Iterate:
     """`shift` is the change in the coefficients of the mean, or None where those are exact."""
 
-    factors: tuple[Identity, ...]
+    factors: tuple[IdentityFactor, ...]
     log_scale: float
     shift: Array | None
 
@@ -49,10 +49,10 @@ class Point:
         )
         return 2e-16 * growth**0.5
 
-    def reach(self, step: Array) -> float:
+    def step_size(self, step: Array) -> float:
         parts = [step[block] for block in self.blocks]
-        reaches = (f.reach(part) for f, part in zip(self.factors, parts, strict=False))
-        return max(*reaches, unfold.norm(parts[-2]), unfold.norm(parts[-1]))
+        sizes = (f.step_size(part) for f, part in zip(self.factors, parts, strict=False))
+        return max(*sizes, unfold.norm(parts[-2]), unfold.norm(parts[-1]))
 
 
 class Value(NamedTuple):
@@ -65,19 +65,23 @@ class Value(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Model:
-    """`target` has the variances along each axis of the diagonal matrix that `weight` pulls to."""
+class GeneralModel:
+    """`target` has each axis's variances in the diagonal matrix that `weight` shrinks to."""
 
     samples: Samples
-    design: Design
+    design: MeanDesign
     coefficients: Array
     df: float = inf
     weight: float = 0.0
     target: Sequence[Array] = ()
 
-    def at(self, point: Point) -> Value:
-        samples, shape, law = self.samples, self.samples.axes.shape, Law(point.whiteners, self.df)
-        loglik, pull, *sums = samples.add_up(
+    def at(self, point: Iterate) -> Value:
+        samples, shape, law = (
+            self.samples,
+            self.samples.axes.shape,
+            Density(point.whiteners, self.df),
+        )
+        loglik, gradient, *sums = samples.add_up(
             _sums, self.design, self.coefficients, point.shift, law
         )
         entries, data = samples.n * prod(shape), 1 - self.weight
@@ -91,19 +95,19 @@ class Model:
             for covariance, part in zip(covariances, parts, strict=True):
                 covariance += part * (level * len(part) / part.trace())
         level = covariances[0].trace() / shape[0]
-        score = self._tangent(point, covariances, level - 1, pull * (data / samples.n))
+        score = self._tangent(point, covariances, level - 1, gradient * (data / samples.n))
         return Value(objective, score, float(loglik), covariances)
 
     def _tangent(
-        self, point: Point, covariances: Sequence[Array], scale: float, pull: Array
+        self, point: Iterate, covariances: Sequence[Array], scale: float, gradient: Array
     ) -> Array:
         parts = [f.score(c) for f, c in zip(point.factors, covariances, strict=True)]
         parts.append(np.array([scale]))
         if point.shift is not None:
-            parts.append(pull.ravel() * (2 / point.shift.shape[1]) ** 0.5)
+            parts.append(gradient.ravel() * (2 / point.shift.shape[1]) ** 0.5)
         return self.allowed(point, np.concatenate(parts))
 
-    def allowed(self, point: Point, vector: Array) -> Array:
+    def allowed(self, point: Iterate, vector: Array) -> Array:
         """Project, in place, on the moves that keep the mean constant along its tied axes."""
         for k in self.design.tied:
             constant = point.whiteners[k].sum(axis=1)
@@ -112,13 +116,13 @@ class Model:
             mean[...] = along(np.outer(constant, constant), mean, k)
         return vector
 
-    def random_tangent(self, point: Point, rng: np.random.Generator) -> Array:
+    def random_tangent(self, point: Iterate, rng: np.random.Generator) -> Array:
         shape = self.samples.axes.shape
         squares = [rng.standard_normal((m, m)) * m**0.5 for m in shape]
-        pull = rng.standard_normal(self.coefficients.shape) * (prod(shape) / 2) ** 0.5
-        return self._tangent(point, squares, rng.standard_normal(), pull)
+        gradient = rng.standard_normal(self.coefficients.shape) * (prod(shape) / 2) ** 0.5
+        return self._tangent(point, squares, rng.standard_normal(), gradient)
 
-    def moved(self, point: Point, step: Array) -> Point:
+    def moved(self, point: Iterate, step: Array) -> Iterate:
         *parts, scale, mean = (step[block] for block in point.blocks)
         factors = tuple(f.moved(part) for f, part in zip(point.factors, parts, strict=True))
         shift, shape = point.shift, self.samples.axes.shape
@@ -126,9 +130,9 @@ class Model:
             change = unfold.each_along([f.root for f in point.factors], mean.reshape(-1, *shape))
             change *= (prod(shape) / 2) ** 0.5 * exp(point.log_scale / 2)
             shift = shift + tie(change.reshape(shift.shape), shape, self.design.tied)
-        return Point(factors, point.log_scale + float(scale[0]), shift)
+        return Iterate(factors, point.log_scale + float(scale[0]), shift)
 
-    def refitted(self, point: Point, k: int) -> Point:
+    def refitted(self, point: Iterate, k: int) -> Iterate:
         """One conditional maximisation, over factor k and the scale."""
         covariance, old = self.at(point).covariances[k], point.factors[k]
         new = old.refitted(covariance)
@@ -139,14 +143,22 @@ class Model:
 
 
 def _sums(
-    chunk: Array, start: int, design: Design, coefficients: Array, shift: Array | None, law: Law
-) -> Parts:
+    chunk: Array,
+    start: int,
+    design: MeanDesign,
+    coefficients: Array,
+    shift: Array | None,
+    law: Density,
+) -> Sums:
     residuals = design.subtract(chunk, start, coefficients)
     if shift is not None:  # apart from the coefficients, or a large mean would round it away
         residuals = design.subtract(residuals, start, shift)
-    logpdf, z, pull, scatters = law.terms(residuals)
-    sums = [unfold.gram(z, k) if pull is z else unfold.cross(pull, z, k) for k in range(1, z.ndim)]
+    logpdf, z, gradient, scatters = law.terms(residuals)
+    sums = [
+        unfold.gram(z, k) if gradient is z else unfold.cross(gradient, z, k)
+        for k in range(1, z.ndim)
+    ]
     if scatters is not None:
         sums = [a + b for a, b in zip(sums, scatters, strict=True)]
-    towards = 0.0 if shift is None else design.collect(pull.reshape(len(z), -1), start)
+    towards = 0.0 if shift is None else design.collect(gradient.reshape(len(z), -1), start)
     return logpdf.sum(), towards, *sums

@@ -12,14 +12,14 @@ _GRID = np.linspace(-1, 1, 33)
 
 
 @dataclass(frozen=True)
-class Structure:
+class Pattern:
     """A family of factors, closed under scaling. `times` places the levels of an AR(1) one."""
 
     kind: str
     times: tuple[float, ...] = ()
 
-    def on(self, window: slice) -> "Structure":
-        return Structure(self.kind, self.times[window])
+    def on(self, window: slice) -> "Pattern":
+        return Pattern(self.kind, self.times[window])
 
     def closest(self, scatter: Array) -> Array:
         """The most likely "cs" or "ar1" covariance for each of a stack of sample covariances."""
@@ -30,7 +30,7 @@ class Structure:
         return trace / size * CompoundSymmetric().evaluate(np.eye(size, dtype=bool), {"rho": rho})
 
 
-IDENTITY, DIAGONAL, UNSTRUCTURED = map(Structure, ("identity", "diagonal", "unstructured"))
+IDENTITY, DIAGONAL, UNSTRUCTURED = map(Pattern, ("identity", "diagonal", "unstructured"))
 
 
 def _autoregressive(scatter: Array, times: Array) -> Array:

@@ -14,10 +14,10 @@ from kronfit.errors import InputError
 from kronfit.limits import require_memory
 from kronfit.matrix.existence import square_pair
 from kronfit.matrix.existence.judge import judge
-from kronfit.matrix.existence.witness import Finding, find_dependence
+from kronfit.matrix.existence.witness import Evidence, find_dependence
 from kronfit.matrix.hypothesis.subsets import Blocks, NoTestError
 from kronfit.matrix.samples.chunked import Axes, Samples
-from kronfit.matrix.samples.means import Design, design_for
+from kronfit.matrix.samples.means import MeanDesign, design_for
 from kronfit.matrix.samples.residuals import Residuals, residuals_of
 from kronfit.matrix.samples.source import read_samples
 from kronfit.matrix.theory.verdict import Verdict
@@ -25,12 +25,12 @@ from kronfit.text import option
 
 
 @dataclass(frozen=True)
-class Data:
+class Replicates:
     """Complete samples in memory. `refuted` means that no law of the null could give them."""
 
     values: Array
     axes: Axes
-    design: Design
+    design: MeanDesign
     notes: tuple[str, ...] = ()
     refuted: bool = False
 
@@ -72,7 +72,7 @@ class Data:
             samples = samples * even.reshape(-1, *[1] * (len(self.shape) - axis - 1))
         return samples
 
-    def take(self, levels: tuple[Any, ...]) -> "Data":
+    def take(self, levels: tuple[Any, ...]) -> "Replicates":
         """The data at some levels of each axis, given by slices or positions."""
         values, labels = self.values, []
         for axis, keep in enumerate(levels):
@@ -83,12 +83,12 @@ class Data:
 
     def screened(
         self,
-        blocks: Callable[["Data"], Blocks],
+        blocks: Callable[["Replicates"], Blocks],
         tested: int | None = None,
         *,
         structured: bool = False,
         any_variances: bool = False,
-    ) -> "Data":
+    ) -> "Replicates":
         """Data on whose every block the likelihood is bounded, as it is in general position.
 
         A level that repeats others says nothing about another axis, or about separability, and
@@ -124,7 +124,7 @@ class Data:
 
     def _degeneracy(self, tested: int | None, structured: bool) -> tuple[int, Array, str] | None:
         """An axis, combinations of its levels that vanish, and a sentence about them."""
-        fitted, found = self.fitted, Finding(Verdict.UNIQUE)
+        fitted, found = self.fitted, Evidence(Verdict.UNIQUE)
         if not structured:
             if square_pair.is_regular(fitted):  # the full verdict is slow on its many maximisers
                 return None
@@ -151,7 +151,9 @@ class Data:
         return *dependent, words
 
 
-def read_data(Y: Any, mean: Any, sample: Any = None, axes: Any = None, value: Any = None) -> Data:
+def read_data(
+    Y: Any, mean: Any, sample: Any = None, axes: Any = None, value: Any = None
+) -> Replicates:
     samples = read_samples(Y, sample, axes, value)
     design = design_for(mean, samples)
     if design.tied:
@@ -162,7 +164,7 @@ def read_data(Y: Any, mean: Any, sample: Any = None, axes: Any = None, value: An
         )
     size = math.prod(samples.values.shape)
     require_memory(64.0 * size, "A test on these samples", "Test a subset of the samples.")
-    data = Data(np.asarray(samples.values), samples.axes, design)
+    data = Replicates(np.asarray(samples.values), samples.axes, design)
     if data.dof < 1:
         raise NoTestError(
             f"The mean uses up all {data.n} of the samples, so nothing is left to test. For one "
