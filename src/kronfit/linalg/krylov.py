@@ -62,6 +62,11 @@ def _add(total: Array, scales: Array, x: Array) -> None:
             routine("axpy", x.dtype)(own, row, a=scale)
 
 
+def _unless_solved(values: Any, active: Any) -> Any:
+    """Infinite in the rows that are solved, so that dividing by it leaves those as they are."""
+    return np.where(active, values, np.inf) if active.ndim else values
+
+
 def iterate(
     apply: Operator, rhs: Array, goal: Any, limit: int, floor: float = 0.0, visit: Visit = None
 ) -> Run:
@@ -72,18 +77,20 @@ def iterate(
     x, residual, direction = np.zeros_like(rhs, order="C"), rhs.copy(), rhs.copy()
     norms = [_dots(rhs, rhs)]
     lengths: list[Array] = []
-    while len(lengths) < limit and (active := norms[-1] > goal).any():
+    while len(lengths) < limit and np.count_nonzero(active := norms[-1] > goal):
         if visit:
             visit(len(lengths), residual)
         image = apply(direction)
-        curvature = np.where(active, _dots(direction, image), np.inf)  # a solved row stays put
-        if not (curvature > (floor and floor * _dots(direction, direction))).all():
+        curvature = _unless_solved(_dots(direction, image), active)
+        least = floor and floor * _dots(direction, direction)
+        if np.count_nonzero(curvature > least) < active.size:
             break
         lengths.append(norms[-1] / curvature)
         _add(residual, -lengths[-1], image)
         _add(x, lengths[-1], direction)
         norms.append(_dots(residual, residual))
-        direction *= (norms[-1] / np.where(active, norms[-2], np.inf)).astype(x.dtype)[..., None]
+        beta = norms[-1] / _unless_solved(norms[-2], active)
+        direction *= beta.astype(x.dtype)[:, None] if active.ndim else beta
         direction += residual
     return Run(x, np.reshape(lengths, (-1, *rhs.shape[:-1])), np.array(norms))
 

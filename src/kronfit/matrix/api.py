@@ -80,7 +80,8 @@ def mle(
             if method != "auto":
                 raise InputError(
                     "Plain flip-flop is for complete normal samples, unstructured factors, no "
-                    "shrinkage, and a mean that is free in each cell. Leave out `method`."
+                    "shrinkage, and a mean that is free in each cell. "
+                    f"Leave out {option('method')}."
                 )
             return _fit_general(data, freedom, weight, Control(tol, limit, generator))
         found = judge(residuals, tol, limit if method == "auto" else None, generator)
@@ -145,7 +146,7 @@ def _flip_flop(residuals: Residuals, tolerance: float, limit: int | None) -> Des
     raise ConvergenceError(
         f"Flip-flop still had a residual of {descent.residual:.1e} after {len(descent.trace)} "
         f"sweeps. It is slow near the threshold: use {option('method', 'auto')}, or raise "
-        "max_iter.",
+        f"{option('max_iter')}.",
         _trace(residuals, descent),
     )
 
@@ -154,9 +155,8 @@ def _fit_general(
     data: Problem, df: float | None, weight: float | None, control: Control
 ) -> Estimate:
     if data.observed is not None and df != inf:
-        raise InputError(
-            "The matrix t needs complete samples. Drop those with NaN, or leave out df."
-        )
+        advice = f"Drop those with NaN, or leave out {option('df')}."
+        raise InputError(f"The matrix t needs complete samples. {advice}")
     if (found := general.proved_unbounded(data, weight != 0, control.rng)) is not None:
         raise MLEError(explain(found, data))
     weight, cv = choose_weight(data, df or 10.0, control.rng) if weight is None else (weight, None)

@@ -177,7 +177,7 @@ class Descent:
             self.last_step = max(map(unfold.spectral_norm, steps))
         length = _LONGEST_STEP / max(self.last_step, _LONGEST_STEP)
         objective, residual = self.objective, self.residual
-        flat = 1e-14 * max(abs(objective), 10.0) + (0 if self.white.held else self.white.noise)
+        flat = 1e-14 * max(abs(objective), 10.0) + (0 if self.white.entries else self.white.noise)
         taken: list[Array | None] = [None] * len(steps)
         for fraction in (1.0, 0.4, 0.1, 0.01, 0.0):
             for j, (k, step) in enumerate(zip(self.moving, steps, strict=True)):

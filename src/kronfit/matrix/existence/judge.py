@@ -1,7 +1,7 @@
 """The verdict for complete samples with unstructured factors: fit, and prove what the fit shows.
 
-Drton, Kuriki and Hoff (2021) pose the problem, and study it for data in general position. Here it
-is decided for the data at hand, in floating point, so a verdict can also be "undecided".
+Drton, Kuriki and Hoff (2021) study the question for data in general position. Here it is decided
+for the data at hand, in floating point, so a verdict can also be "undecided".
 """
 
 from collections.abc import Generator
@@ -33,7 +33,8 @@ _NOISE_LIMIT = 1e-2  # at which the whitened data no longer mean anything
 _SUSPECT_GROWTH = 1e6  # in the first sweeps, which suggests a linear dependence
 _FIRST_SEARCH_GROWTH, _NEXT_SEARCH_GROWTH = 20, 5  # before each search for a zero block
 _SETTLED = 0.03  # times the root of the first noise: a fit below this has not drifted
-_SPLIT, _GENERIC_SPLIT = 1e-11, 1e-10  # a block this small is zero after a drift
+_SPLIT = 1e-11  # after a drift, a block within this of the first noise counts as zero
+_GENERIC_SPLIT = 1e-10  # the same, for a shape whose maximum is never unique
 
 Event = Literal["converged", "drifting", "stopped", "out of steps"]
 

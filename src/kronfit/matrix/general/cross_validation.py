@@ -15,6 +15,7 @@ from kronfit.matrix.general.fitting import Problem, start
 from kronfit.matrix.general.likelihood import Density
 from kronfit.matrix.samples.chunked import Axes, Samples
 from kronfit.matrix.samples.means import MeanDesign
+from kronfit.text import option
 
 WEIGHTS = (1.0, 0.85, 0.7, 0.5, 0.35, 0.2, 0.1, 0.05, 0.02, 0.01, 3e-3, 1e-3, 1e-4, 1e-5, 1e-6)
 FOLDS = 5
@@ -22,9 +23,7 @@ _CELLS_HELD_OUT = 200
 
 
 def _independent_residuals(data: Problem, df: float) -> Array:
-    samples, design = data.samples, data.design
-    require_memory(32 * samples.values.size, "Cross-validation", "Give shrinkage as a number.")
-    residuals = data.residuals
+    samples, design, residuals = data.samples, data.design, data.residuals
     if residuals is not None and (df == inf or residuals.count < 2):
         return residuals.gathered(standard=False).reshape(residuals.count, -1)
     # A rotation would mix the gaps or the outliers into all samples.
@@ -65,13 +64,15 @@ def choose_weight(data: Problem, df: float, rng: np.random.Generator) -> tuple[f
     """
     from kronfit.parallel import seeded_map  # joblib is slow to import
 
+    advice = f"Give {option('shrinkage')} a number."
+    require_memory(32 * data.samples.values.size, "Cross-validation", advice)
     residuals = _independent_residuals(data, df)
     if len(residuals) > 1:
         folds = np.array_split(rng.permutation(len(residuals)), min(FOLDS, len(residuals)))
     else:
         cells = rng.permutation(np.flatnonzero(~np.isnan(residuals[0])))
         if len(cells) < 2:
-            raise InputError("There is too little to cross-validate. Give shrinkage as a number.")
+            raise InputError(f"There is too little to cross-validate. {advice}")
         folds = [part[:_CELLS_HELD_OUT] for part in np.array_split(cells, min(FOLDS, len(cells)))]
     score = partial(_scores, residuals, data.samples.axes, data.structure, df)
     totals = np.sum(seeded_map(score, folds, title="Cross-validating"), axis=0)

@@ -42,17 +42,14 @@ class Problem:
 
     def __init__(self, samples: Samples, design: MeanDesign, structure: tuple[str, ...]) -> None:
         self.samples, self.design, self.structure = samples, design, structure
-        self._source: Residuals | missing.ObservedMoments
+        moments: Residuals | missing.ObservedMoments
         self.residuals = self.observed = None
         if (coefficients := least_squares(samples, design)) is None:
-            self._source = self.observed = missing.observed_moments(samples, design)
+            moments = self.observed = missing.observed_moments(samples, design)
         else:
-            self._source = self.residuals = Residuals(samples, design, coefficients)
-        self.coefficients = self._source.coefficients
-
-    @property
-    def variances(self) -> Array:
-        return self._source.variances.reshape(self.samples.axes.shape)
+            moments = self.residuals = Residuals(samples, design, coefficients)
+        self.coefficients = moments.coefficients
+        self.variances = moments.variances.reshape(samples.axes.shape)
 
 
 def proved_unbounded(data: Problem, penalised: bool, rng: np.random.Generator) -> Evidence | None:
@@ -65,9 +62,7 @@ def proved_unbounded(data: Problem, penalised: bool, rng: np.random.Generator) -
     for k, name in enumerate(structure):
         if name not in FREE_VARIANCES:
             continue
-        if data.observed is not None and len(
-            empty := np.flatnonzero(unfold.margin(data.observed.counts, k) == 0)
-        ):
+        if data.observed and len(empty := np.flatnonzero(data.observed.shares[k].diagonal() == 0)):
             raise InputError(f"Nothing is observed in {axes.spell(k, empty)}. Drop it from Y.")
         if (constant := unfold.margin(variances, k) == 0).any():
             witness = completed({k: np.eye(axes.shape[k])[:, constant]}, axes.shape, 0.0)

@@ -18,7 +18,7 @@ from kronfit.matrix.existence.witness import dependence, stacked, triangle
 from kronfit.matrix.general import missing
 from kronfit.matrix.samples.chunked import Sums, numeric
 from kronfit.matrix.samples.means import MeanDesign, design_for
-from kronfit.matrix.samples.residuals import Centring, check_magnitudes, residuals_of
+from kronfit.matrix.samples.residuals import check_magnitudes, residuals_of
 from kronfit.matrix.samples.source import read_samples
 
 
@@ -153,8 +153,11 @@ def log_likelihood(
             raise InputError(f"mean has shape {given.shape}, and a sample has {shape}.") from None
         if not np.isfinite(known).all():
             raise InputError("mean must be finite.")
-    centring = Centring(design, known)
-    return float(samples.add_up(lambda *chunk: (law.terms(centring(*chunk)).logpdf.sum(),))[0])
+
+    def total(chunk: Array, start: int) -> Sums:
+        return (law.terms(design.subtract(chunk, start, known)).logpdf.sum(),)
+
+    return float(samples.add_up(total)[0])
 
 
 def profile_log_likelihood(
@@ -178,10 +181,10 @@ def profile_log_likelihood(
         return inf
     roots[k] = np.eye(shape[k])
     law, entries = Density.of(roots, 1.0), samples.n * residuals.size
-    centring = Centring(design, residuals.coefficients)
+    coefficients = residuals.coefficients
 
     def whitened_triangle(chunk: Array, start: int) -> Sums:
-        z = centring(chunk, start).reshape(-1, *shape)
+        z = design.subtract(chunk, start, coefficients).reshape(-1, *shape)
         for j, whitener in enumerate(law.whiteners):
             z = z if j == k else along(whitener, z, j + 1)
         return triangle(z, k)

@@ -29,9 +29,9 @@ ROUNDING = 2e-15  # of one step's change in `logdet`
 class BatchFit:
     """`logdet` is NaN where no maximum was found.
 
-    `white()` gives the data whitened by the last iterate, whose own is `last_logdet`. If `reduced`,
-    these are smaller, equivalent data, whose Gram matrix departs from a multiple of the identity
-    by 1 / `contraction` times as much.
+    `last_logdet` is that of the last iterate, and `white()` the data whitened by it. If `reduced`,
+    those are smaller, equivalent data. The Gram matrix of the full whitened data then departs from
+    a multiple of the identity by `contraction` times as much as theirs.
     """
 
     logdet: Array

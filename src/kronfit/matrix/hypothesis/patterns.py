@@ -1,6 +1,7 @@
 """The structures that a test can put on one factor, each fitted to a whole batch at once."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,15 @@ class Pattern:
     def on(self, window: slice) -> "Pattern":
         return Pattern(self.kind, self.times[window])
 
+    @cached_property
+    def _signed(self) -> bool:
+        """Whether the AR(1) kernel allows a negative rho at these times."""
+        return AR1().parameters(np.sort(self.times)[:, None])[0].low < 0
+
     def closest(self, scatter: Array) -> Array:
         """The most likely "cs" or "ar1" covariance for each of a stack of sample covariances."""
         if self.kind == "ar1":
-            return _autoregressive(scatter, np.array(self.times))
+            return _autoregressive(scatter, np.array(self.times), self._signed)
         size, trace = scatter.shape[-1], np.einsum("bii->b", scatter)[:, None, None]
         rho: Any = (scatter.sum(axis=(1, 2), keepdims=True) / trace - 1) / (size - 1)
         return trace / size * CompoundSymmetric().evaluate(np.eye(size, dtype=bool), {"rho": rho})
@@ -33,12 +39,11 @@ class Pattern:
 IDENTITY, DIAGONAL, UNSTRUCTURED = map(Pattern, ("identity", "diagonal", "unstructured"))
 
 
-def _autoregressive(scatter: Array, times: Array) -> Array:
+def _autoregressive(scatter: Array, times: Array, signed: bool) -> Array:
     """Search rho on ever finer grids. The likelihood needs three sums for each distinct gap."""
     order = np.argsort(times)
     before, after = order[:-1], order[1:]
     steps = np.diff(times[order])
-    signed = AR1().parameters(times[order, None])[0].low < 0
     unit = 1.0 if signed else steps.min()
     gaps, which, counts = np.unique(steps / unit, return_inverse=True, return_counts=True)
     member = np.eye(len(gaps))[which]

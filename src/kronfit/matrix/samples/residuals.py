@@ -1,7 +1,6 @@
 """The samples with their mean removed exactly and their units divided out."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import cached_property
 from math import log, pi, prod
 from typing import Any
@@ -19,27 +18,9 @@ from kronfit.matrix.samples.chunked import Combine, Samples, Sums, add
 from kronfit.matrix.samples.means import MeanDesign
 from kronfit.matrix.samples.units import balance
 from kronfit.matrix.theory.thresholds import sample_size, zero_mean_verdict
-from kronfit.matrix.theory.verdict import Verdict
 
 LARGEST = 1e140  # squares, and their ratios to the smallest, must stay within a double
 _SCATTER_UP_TO = 1024
-
-
-@dataclass(frozen=True)
-class Centring:
-    """Turns a chunk into independent zero-mean samples. The first `lost` samples are used up."""
-
-    design: MeanDesign
-    coefficients: Array
-    lost: int = 0
-    scale: Array | None = None
-
-    def __call__(self, chunk: Array, start: int) -> Array:
-        skip = max(self.lost - start, 0)
-        z = self.design.subtract(chunk[skip:], start + skip, self.coefficients)
-        if self.scale is not None:
-            z *= self.scale
-        return z
 
 
 class Residuals:
@@ -61,7 +42,23 @@ class Residuals:
         self.rounding = rounding or samples.rounding
         lost = 0 if design.tied else design.rank
         self.count = samples.n - lost
-        self._raw = Centring(design, _rotated(samples, design, coefficients, lost), lost)
+        self.generic_verdict = zero_mean_verdict(self.dims, self.count)
+        self._rotated = _rotated(samples, design, coefficients, lost)
+
+    def _pass(
+        self, function: Callable[..., Sums], scale: Array | None, combine: Combine = add
+    ) -> Sums:
+        """Combine `function(z, start)` over flat chunks z of the residuals, times `scale`."""
+        design, coefficients, lost = self.design, self._rotated, self.samples.n - self.count
+
+        def task(chunk: Array, start: int) -> Sums:  # without `self`, which holds the samples
+            skip = max(lost - start, 0)  # the mean uses up the first samples
+            z = design.subtract(chunk[skip:], start + skip, coefficients)
+            if scale is not None:
+                z *= scale
+            return function(z, start)
+
+        return self.samples.add_up(task, combine=combine)
 
     @cached_property
     def _moments(self) -> tuple[Array, Array | None]:
@@ -70,7 +67,7 @@ class Residuals:
         most = _SCATTER_UP_TO if large else min(10 * sum(self.dims), _SCATTER_UP_TO)
         whole = self.size <= most and self.count >= 2 * self.size
         with np.errstate(all="ignore"):
-            (sums,) = self.samples.add_up(_squares, self._raw, whole)
+            (sums,) = self._pass(lambda z, _: _squares(_filled(z), whole), None)
             variances = (sums.diagonal() if whole else sums) / self.samples.n
             if not (variances.min() > LARGEST**-2 and (variances + self._level).max() < LARGEST**2):
                 check_magnitudes(self.samples)
@@ -92,18 +89,13 @@ class Residuals:
         return balance(self.variances)
 
     @cached_property
-    def _centring(self) -> Centring:
-        scale = outer(self.scales) * (self.variances > 0)
-        return replace(self._raw, scale=scale.ravel())
+    def _scale(self) -> Array:
+        return (outer(self.scales) * (self.variances > 0)).ravel()
 
     @cached_property
     def offsets(self) -> Array:
         """The squared mean of each cell in standard units: its rounding stays in the residuals."""
-        return (self._level * self._centring.scale**2).reshape(self.dims)  # type: ignore[operator]
-
-    @property
-    def generic_verdict(self) -> Verdict:
-        return zero_mean_verdict(self.dims, self.count)
+        return (self._level * self._scale**2).reshape(self.dims)
 
     def loglik(self, logdet: Any) -> Any:
         """The profile log-likelihood, from the log-determinant per cell in standard units."""
@@ -112,22 +104,18 @@ class Residuals:
 
     def add_up(self, function: Callable[..., Sums], *args: Any, combine: Combine = add) -> Sums:
         """Combine `function(z, *args)` over standardised chunks z of shape (samples, *dims)."""
-        centring, dims = self._centring, self.dims  # so that the task does not carry the samples
-
-        def task(chunk: Array, start: int) -> Sums:
-            return function(_filled(centring(chunk, start)).reshape(-1, *dims), *args)
-
-        return self.samples.add_up(task, combine=combine)
+        shape = (-1, *self.dims)
+        return self._pass(
+            lambda z, _: function(_filled(z).reshape(shape), *args), self._scale, combine
+        )
 
     def condensed(self) -> Array | None:
         """As many samples as cells with the same scatter, if that loses no accuracy."""
-        scatter, scale = self._moments[1], self._centring.scale
-        if scatter is None or scale is None:
+        if (scatter := self._moments[1]) is None:
             return None
-        scatter = scatter * scale
-        scatter *= scale[:, None]
-        root = cholesky_or_none(scatter)
-        if root is None:
+        scatter = scatter * self._scale
+        scatter *= self._scale[:, None]
+        if (root := cholesky_or_none(scatter)) is None:
             return None
         half = np.abs(scatter, out=scatter)  # only the lower triangle is filled
         size = (half.sum(axis=0) + half.sum(axis=1) - half.diagonal()).max()
@@ -138,8 +126,7 @@ class Residuals:
     def gathered(self, standard: bool = True) -> Array:
         """All the residual samples in one array, in standard units or in the user's."""
         require_memory(16 * self.count * self.size, "Holding the samples", "Use fewer samples.")
-        centring = self._centring if standard else self._raw
-        (parts,) = self.samples.add_up(lambda chunk, start: ([centring(chunk, start)],))
+        (parts,) = self._pass(lambda z, _: ([z],), self._scale if standard else None)
         return np.concatenate(parts).reshape(-1, *self.dims)
 
     def sketch(self, rng: np.random.Generator) -> Array:
@@ -147,7 +134,12 @@ class Residuals:
         count, seed = sample_size(self.dims, "zero").unique + 8, int(rng.integers(2**63))
         if self.count <= count:
             return self.gathered()
-        (mixed,) = self.samples.add_up(_mixed, self._centring, count, seed)
+
+        def mix(z: Array, start: int) -> Sums:
+            weights = np.random.default_rng([seed, start]).standard_normal((count, len(z)))
+            return (matmul(weights, z),)
+
+        (mixed,) = self._pass(mix, self._scale)
         return mixed.reshape(-1, *self.dims) / np.sqrt(self.count)
 
 
@@ -156,15 +148,9 @@ def _filled(z: Array) -> Array:
     return z if len(z) else np.zeros((1, z.shape[1]))
 
 
-def _squares(chunk: Array, start: int, centring: Centring, whole: bool) -> Sums:
-    z = _filled(centring(chunk, start))
+def _squares(z: Array, whole: bool) -> Sums:
     with np.errstate(all="ignore"):
         return (unfold.half_gram(z, 1) if whole else np.einsum("ip,ip->p", z, z),)
-
-
-def _mixed(chunk: Array, start: int, centring: Centring, count: int, seed: int) -> Sums:
-    z = centring(chunk, start)
-    return (matmul(np.random.default_rng([seed, start]).standard_normal((count, len(z))), z),)
 
 
 def _sums(chunk: Array, start: int, design: MeanDesign, coefficients: Array) -> Sums:

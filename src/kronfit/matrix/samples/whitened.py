@@ -59,6 +59,8 @@ class Whitened:
         self.source, self.dims, self.n = source, dims, n
         self.rounding, self.offsets = rounding, offsets
         self.dtype: Any = source[0].dtype if isinstance(source, list) else np.dtype(float)
+        #: The entries held in memory: none for a stream.
+        self.entries = sum(z.size for z in source) if isinstance(source, list) else 0
         self.fibres = [n * prod(dims) / m for m in dims]
         self._whiteners: list[Array | None] = [None] * len(dims)
         self._pending: list[Array | None] = [None] * len(dims)
@@ -78,14 +80,6 @@ class Whitened:
     @classmethod
     def holding(cls, samples: Array, rounding: float, offsets: Array | None = None) -> "Whitened":
         return cls([laid_out(samples)], samples.shape[1:], len(samples), rounding, offsets)
-
-    @property
-    def held(self) -> bool:
-        return isinstance(self.source, list)
-
-    @property
-    def entries(self) -> int:
-        return sum(z.size for z in self.source) if isinstance(self.source, list) else 0
 
     @property
     def whiteners(self) -> list[Array]:
@@ -128,7 +122,7 @@ class Whitened:
     def transform(self, k: int, lower: Array) -> None:
         total, pending = self._whiteners[k], self._pending[k]
         self._whiteners[k] = lower if total is None else unfold.lower_product(lower, total)
-        if self.held:
+        if self.entries:
             self._pending[k] = lower if pending is None else unfold.lower_product(lower, pending)
         for stale in ("roots", "noise"):
             vars(self).pop(stale, None)
