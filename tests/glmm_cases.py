@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 
 import kronfit as kf
-from kronfit.spacetime.estimation.model import Model, Options
+from kronfit.spacetime.estimation.model import Options, build_model
+from kronfit.spacetime.estimation.optimum import Optimum
 from kronfit.spacetime.families import get_family
 from kronfit.spacetime.fields.knots import shares_of
 from kronfit.spacetime.formula.design import build_design
 from kronfit.spacetime.results.fit import Fit
-from kronfit.spacetime.search.scoring import Optimum
 
 # Two components, and the island 6.
 EDGES = pd.DataFrame([(0, 1), (1, 2), (0, 2), (2, 3), (4, 5), (6, 6)], columns=["a", "b"])
@@ -56,7 +56,7 @@ def model_of(formula, data, family="poisson", weights=None, **options):
     chosen = get_family(family)
     trials = "n" if chosen.uses_trials else None
     design, rows = build_design(formula, data, trials=trials, weights=weights, objects=OBJECTS)
-    return Model(design, rows, chosen, Options(**options))
+    return build_model(design, rows, chosen, Options(**options))
 
 
 def somewhere(model, seed=0):
@@ -85,7 +85,7 @@ def prior_covariance(model, theta, a, b):
             def matrix(p, q, kernel=kernel, values=values):
                 return kernel.evaluate(kernel.geometry(p, q), values)
 
-            if d.shares is None:
+            if d.loadings is None:
                 part *= matrix(p, q)
             else:
                 knots = d.factor.points
@@ -110,8 +110,12 @@ class Oracle:
     """`flat` is the prior variance of the coefficients; a huge one stands in for REML."""
 
     def __init__(self, model, x, flat=0.0):
-        self.model, self.theta, self.beta = model, model.natural(x), model.coefficients(x)
-        family, rows, values = model.family, model.rows, model.family_values(self.theta)
+        self.model, self.theta, self.beta = (
+            model,
+            model.parameters.natural(x),
+            model.coefficients.beta(x),
+        )
+        family, rows, values = model.family, model.rows, model.parameters.family_values(self.theta)
         K = prior_covariance(model, self.theta, rows, rows) + flat * rows.X @ rows.X.T
         fixed, a, eye = rows.X @ self.beta + rows.offset, np.zeros(model.n), np.eye(model.n)
         for step in range(400):

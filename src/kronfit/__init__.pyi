@@ -5,6 +5,7 @@ from .errors import ConvergenceError as ConvergenceError
 from .errors import InputError as InputError
 from .errors import KronfitError as KronfitError
 from .errors import MissingExtraError as MissingExtraError
+from .errors import NotEstimableError as NotEstimableError
 from .errors import TooLargeError as TooLargeError
 from .io.archive import load as load
 from .io.arrays import read_array as read_array
@@ -45,7 +46,6 @@ from .spacetime.assessment.compare import compare as compare
 from .spacetime.assessment.separability import add_separable_term as add_separable_term
 from .spacetime.assessment.separability import check_separability as check_separability
 from .spacetime.assessment.validate import cross_validate as cross_validate
-from .spacetime.estimation.parameters import NotEstimableError as NotEstimableError
 from .spacetime.results.fit import Fit as Fit
 from .spacetime.results.hurdle import HurdleFit as HurdleFit
 

@@ -11,6 +11,10 @@ class InputError(KronfitError, ValueError):
     """The data, the formula or an option is not acceptable."""
 
 
+class NotEstimableError(InputError):
+    """The data cannot tell a parameter's value."""
+
+
 class TooLargeError(InputError):
     """The job is past a stated limit, or would not fit in memory."""
 

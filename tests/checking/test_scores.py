@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from kronfit.spacetime.assessment.scores import Forecast, score_rows
 from kronfit.spacetime.families import Response, get_family
+from kronfit.spacetime.posterior.scores import Forecast, score_rows
 
 CASES = [
     ("gaussian", {"dispersion": 0.01}, [-9, 0.3, 1, 30]),

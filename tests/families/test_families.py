@@ -123,7 +123,6 @@ def test_density_and_moments(case):
     expected = law.logpmf(case.y) if family.discrete else law.logpdf(case.y)
     close(family.log_density(case.response, case.eta, case.values), expected, 1e-11)
     close(family.mean(case.eta, case.values) * case.response.size, law.mean(), 1e-10)
-    close(family.variance(case.eta, case.values, case.trials), law.var(), 1e-9)
 
 
 def test_distribution_function(case):
@@ -139,7 +138,6 @@ def test_derivatives_in_eta(case):
     family, eta, values = case.family, case.eta, case.values
     score, weight, weight_slope = family.slopes(case.response, eta, values)
     close([score, -weight, weight_slope], derivative(lambda h: case.curve(eta + h, values), 2e-5))
-    close(family.mean_slope(eta, values), derivative(lambda h: family.mean(eta + h, values), 2e-5))
     assert family.quadratic == (np.ptp(weight) == 0)
 
 

@@ -11,9 +11,9 @@ from scipy import integrate, stats
 
 import kronfit as kf
 from kronfit.kernels.parameter import Between, Decay, Parameter, Positive
+from kronfit.spacetime.estimation import approximation
 from kronfit.spacetime.estimation.laplace import Laplace
 from kronfit.spacetime.estimation.priors import Prior
-from kronfit.spacetime.search import scoring as optimise
 from kronfit.spacetime.solvers import choose, iterative, markov
 
 DATA, ZEROS = survey(), survey(Intercept=0.0, range=0.5)
@@ -128,7 +128,7 @@ def test_standard_errors_invert_the_hessian(fit):
         - objective.evaluate(x - h, None, 1e-14).gradient
         for h in 1e-4 * np.eye(len(x))
     ]
-    spread = fit.optimum.spread
+    spread = fit.optimum.root
     np.testing.assert_allclose(
         spread.T @ np.array(slopes) @ spread / -2e-4, np.eye(len(x)), atol=0.01
     )
@@ -338,7 +338,7 @@ def test_single_precision_changes_no_answer(intercept, monkeypatch):
     data = survey(Intercept=intercept)
     double = kf.glmm(USUAL, data, "poisson")
     monkeypatch.setattr(markov, "SINGLE_FROM", 1)
-    monkeypatch.setattr(optimise, "COSTLY", 0)
+    monkeypatch.setattr(approximation, "COSTLY", 0)
     single = kf.glmm(USUAL, data, "poisson")
     assert single.loglik == pytest.approx(double.loglik, abs=1e-5)
     np.testing.assert_allclose(estimates(single), estimates(double), rtol=5e-3, atol=1e-4)

@@ -9,7 +9,7 @@ import pytest
 from glmm_cases import EDGES, USUAL, survey, table
 
 import kronfit as kf
-from kronfit.spacetime.search import scoring as optimise
+from kronfit.spacetime.search import objective
 
 DATA = survey()
 
@@ -219,7 +219,7 @@ def test_weights_that_make_the_likelihood_unbounded_are_an_error():
 
 
 def test_no_convergence_is_an_error(monkeypatch):
-    monkeypatch.setattr(optimise, "MAX_STEPS", 2)
+    monkeypatch.setattr(objective, "EXACT", objective.Settings(max_steps=2))
     with pytest.raises(kf.ConvergenceError, match="still climbing") as caught:
         poisson(DATA)
     assert len(caught.value.state["trace"]) == 2

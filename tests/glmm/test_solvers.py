@@ -196,7 +196,7 @@ def test_strips_of_a_map_with_islands(monkeypatch):
 def test_negative_weights_are_accepted_exactly_when_the_precision_is_positive(seed, solver, terms):
     """Large weights at later times can make up for negative ones at earlier times."""
     model = model_of(f"r ~ {TERMS[terms]}", table(sites=3), solver=solver, fixed={"rho": 0.97})
-    rng, theta = np.random.default_rng(seed), model.natural(somewhere(model))
+    rng, theta = np.random.default_rng(seed), model.parameters.natural(somewhere(model))
     K = prior_covariance(model, theta, model.rows, model.rows)
     late = model.design.frame.time.to_numpy() > 1
     weights = np.where(late, rng.uniform(0, 30, model.n), rng.uniform(-3, 0, model.n)) / K.max()

@@ -73,7 +73,8 @@ def test_matern(nu):
     kernel, x = k.matern(nu=nu, range=2), np.sqrt(2 * nu) * 1.3 / 2
     expected = 2 ** (1 - nu) / special.gamma(nu) * x**nu * special.kv(nu, x)
     assert kernel.matrix([0, 1.3])[0] == pytest.approx([1, expected])
-    assert kernel.matrix([0, kernel.reach(kernel.fixed)])[0, 1] == pytest.approx(0.1, abs=1e-5)
+    distance = kernel.practical_range(kernel.fixed)
+    assert kernel.matrix([0, distance])[0, 1] == pytest.approx(0.1, abs=1e-5)
 
 
 def test_anisotropy_stretches_the_range_along_an_axis():

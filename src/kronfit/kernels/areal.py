@@ -41,7 +41,7 @@ class Areal(Tabulated):
 
 
 class Leroux(Areal):
-    """The inverse of mix (D - A) + (1 - mix) I. It is not rescaled."""
+    """The inverse of mix (D - A) + (1 - mix) I (Leroux, Lei and Breslow 2000), not rescaled."""
 
     name = "leroux"
     bounds = {"mix": (0.0, 1.0)}  # noqa: RUF012
@@ -71,9 +71,10 @@ class Leroux(Areal):
 
 
 class ICAR(Areal):
-    """The pseudo-inverse of D - A on each connected component, so that each sums to zero.
+    """The pseudo-inverse of D - A on each connected component (Besag, York and Mollié 1991).
 
-    A component's variances have geometric mean 1. An island is independent, with variance 1.
+    Each sums to zero, and its variances have geometric mean 1. An island is independent, with
+    variance 1 (Freni-Sterrantino, Ventrucci and Rue 2018).
     """
 
     name = "icar"
@@ -94,7 +95,7 @@ class ICAR(Areal):
 
 
 class BYM2(ICAR):
-    """mix times `ICAR` plus (1 - mix) times the identity."""
+    """mix times `ICAR` plus (1 - mix) times the identity (Riebler et al. 2016)."""
 
     name = "bym2"
     bounds = {"mix": (0.0, 1.0)}  # noqa: RUF012

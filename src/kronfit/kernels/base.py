@@ -39,6 +39,16 @@ class Kernel(ABC):
     domain: ClassVar[Domain] = "coordinates"
     #: Each parameter's name and the open interval of its legal values.
     bounds: Mapping[str, tuple[float, float]] = {}
+    #: Whether the variance is 1 at every point.
+    stationary: ClassVar[bool] = False
+    #: Whether distinct points are uncorrelated.
+    independent: ClassVar[bool] = False
+    #: Whether labels that were not fitted have a covariance too.
+    exchangeable: ClassVar[bool] = False
+    #: The graph Laplacian, if the points are areas with neighbours.
+    laplacian: Any = None
+    #: Where the prior lives, if not on the data's points, which then read it through `loadings`.
+    nodes: Array | None = None
 
     def __init__(self, **fixed: float) -> None:
         self.fixed = {key: self.checked(key, value) for key, value in fixed.items()}
@@ -97,6 +107,18 @@ class Kernel(ABC):
         """The sparse inverse of the matrix, or its derivative in `name`, if there is one."""
         return None
 
+    def practical_range(self, values: Values) -> float | None:
+        """The distance at which the correlation is 0.1, if it falls steadily with distance."""
+        return None
+
+    def loadings(self, points: Array) -> Any:
+        """The matrix, dense or sparse, that makes each point a weighted sum of the `nodes`."""
+        raise NotImplementedError
+
+    def unpenalised(self, points: Array) -> Mapping[str, Array]:
+        """Named columns, with a value for each point, that the term adds to the fixed effects."""
+        return {}
+
     def describe(self, values: Values) -> list[str]:
         """Phrases that help to read the estimates."""
         return []
@@ -115,6 +137,8 @@ class Kernel(ABC):
 
 class Stationary(Kernel):
     """A kernel of unit variance everywhere."""
+
+    stationary = True
 
     def diagonal(self, points: Array, values: Values) -> Array:
         return np.ones(len(points))

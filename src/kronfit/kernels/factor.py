@@ -32,6 +32,9 @@ class Bracket(NamedTuple):
 class Factor:
     """Everything is computed on first use. `at` hands on whatever the values do not affect."""
 
+    #: Whether the points stand in for finer ones, whose variance they do not wholly carry.
+    approximate = False
+
     def __init__(self, kernel: Kernel, points: Array, values: Values) -> None:
         self.kernel, self.points, self.values = kernel, points, values
         self.size = len(points)
@@ -185,10 +188,10 @@ class Factor:
             corner = self.covariance(new, new) if len(new) else np.zeros((0, 0))
             lower = root(np.block([[self.matrix, cross.T], [cross, corner]]))
             return position, lower.shape[1], lambda x, axis: along(lower, x, axis)
-        link, spread = chain.transition[:, None], np.sqrt(np.maximum(chain.innovation, 0))[:, None]
+        link, sd = chain.transition[:, None], np.sqrt(np.maximum(chain.innovation, 0))[:, None]
 
         def colour(x: Array, axis: int) -> Array:
-            series = recur(link, spread * x.reshape(math.prod(x.shape[:axis]), len(joint), -1))
+            series = recur(link, sd * x.reshape(math.prod(x.shape[:axis]), len(joint), -1))
             return series[:, np.argsort(order)].reshape(x.shape)
 
         return position, len(joint), colour

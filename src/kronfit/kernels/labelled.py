@@ -19,6 +19,7 @@ MAX_UNSTRUCTURED = 20
 
 class _Exchangeable(Stationary):
     domain = "labels"
+    exchangeable = True
 
     def geometry(self, a: Array, b: Array) -> Any:
         return (a[:, None] == b).all(axis=2)
@@ -28,6 +29,7 @@ class IID(_Exchangeable):
     """Independent levels."""
 
     name = "iid"
+    independent = True
 
     def evaluate(self, geometry: Any, values: Values) -> Array:
         return geometry.astype(float)

@@ -91,13 +91,12 @@ class Radial(Stationary):
         squared = np.maximum(_quadratic(geometry, metric.real), 1e-300)
         return -0.5 * decline * _quadratic(geometry, metric.imag * 1e30) / squared
 
-    def reach(self, values: Values, correlation: float = 0.1) -> float:
-        """The distance at which the correlation has fallen to `correlation`."""
+    def practical_range(self, values: Values) -> float:
         r = np.geomspace(1e-6, 20, 4000)
-        return values["range"] * float(np.interp(-correlation, -self.profile(r.copy()), r))
+        return values["range"] * float(np.interp(-0.1, -self.profile(r.copy()), r))
 
     def describe(self, values: Values) -> list[str]:
-        phrases = [f"correlation is 0.1 at distance {self.reach(values):.4g}"]
+        phrases = [f"correlation is 0.1 at distance {self.practical_range(values):.4g}"]
         if self.anisotropic:
             x, xy = (values[k] for k in STRETCHES)
             ratio, angle = math.exp(math.hypot(x, xy)), math.degrees(math.atan2(xy, x)) / 2

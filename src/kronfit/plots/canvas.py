@@ -49,7 +49,7 @@ def title(figure: Figure, text: str) -> None:
     figure.suptitle(short(text, int(12 * figure.get_figwidth())), fontsize=10)
 
 
-def spread(count: int, most: int) -> Array:
+def evenly_spaced(count: int, most: int) -> Array:
     """At most `most` positions among `count`, evenly spaced and with both ends."""
     return np.linspace(0, count - 1, min(count, most)).round().astype(int)
 

@@ -21,17 +21,17 @@ from kronfit.plots.canvas import (
     GREY,
     MAX_PANELS,
     colour_bar,
+    evenly_spaced,
     label_ticks,
     panels,
     short,
-    spread,
     title,
 )
-from kronfit.plots.layout import Layout, part_of
+from kronfit.plots.layout import Layout
 from kronfit.spacetime.fields.rows import TermRows
 from kronfit.spacetime.formula.axes import Levels
-from kronfit.spacetime.results.fit import Result
-from kronfit.spacetime.results.predict import z_value
+from kronfit.spacetime.results.estimates import z_value
+from kronfit.spacetime.results.result import Result
 from kronfit.text import listed
 
 MESH = 4000  # the cells of one map
@@ -50,7 +50,7 @@ def field(
     areas: Any = None,
 ) -> None:
     one_of("show", show, ("estimate", "se"))
-    view = _View(Layout.of(part_of(fit, part), term), at or {}, show)
+    view = _View(Layout.of(fit.named_part(part), term), at or {}, show)
     layout = view.layout
     if times is not None and layout.time is None:
         raise InputError(f"{layout.title} has no time axis, so leave out times=.")
@@ -102,7 +102,7 @@ class _View:
             return pd.DataFrame({column: values})
         first = np.zeros(len(layout.points(layout.time)), dtype=int)
         first[layout.index(layout.time)] = layout.fit.rows.kept
-        return layout.fit.design.frame[[column]].iloc[first[spread(len(first), most)]]
+        return layout.fit.design.frame[[column]].iloc[first[evenly_spaced(len(first), most)]]
 
     def evaluate(self, sites: tuple[Array, Array] | None, times: pd.DataFrame, se: bool) -> Array:
         """The mode and, if asked, its standard error, with shape (1 or 2, times, sites)."""
@@ -180,8 +180,8 @@ class _Surface:
         sites, scale = self.frame.to_numpy(), np.array([squeeze, 1.0])
         tree = KDTree(sites * scale)
         gaps = tree.query(tree.data, k=[min(2, len(sites))])[0]
-        reach = max(1.5 * np.quantile(gaps, 0.9), 0.025 * np.hypot(*((high - low) * scale)))
-        self.near = np.asarray(tree.query(mesh * scale)[0] <= reach)
+        radius = max(1.5 * np.quantile(gaps, 0.9), 0.025 * np.hypot(*((high - low) * scale)))
+        self.near = np.asarray(tree.query(mesh * scale)[0] <= radius)
         cells = pd.DataFrame(mesh[self.near], columns=self.names)
         self.sites = layout.fit.design.locate(layout.axis(layout.space), cells)
 
@@ -238,7 +238,7 @@ def _stripes(figure: Figure, view: _View, times: pd.DataFrame) -> None:
     layout = view.layout
     assert layout.space is not None
     axis, points = layout.axis(layout.space), layout.points(layout.space)
-    chosen = spread(len(points), MAX_STRIPES)
+    chosen = evenly_spaced(len(points), MAX_STRIPES)
     values, colours = view.shown((points, chosen), times)
     transect = points.shape[1] == 1 and not isinstance(axis, Levels)
     order = np.arange(len(chosen)) if transect else np.argsort(values.mean(axis=0))
@@ -267,7 +267,7 @@ def _profile(figure: Figure, view: _View, times: pd.DataFrame) -> None:
         panel.set_xlabel(short(axis.name))
     else:
         axis, points = layout.axis(layout.space), layout.points(layout.space)
-        chosen = spread(len(points), MAX_STRIPES)
+        chosen = evenly_spaced(len(points), MAX_STRIPES)
         mode, se = view.evaluate((points, chosen), times, True)[:, 0]
         order, x = np.argsort(mode), np.arange(len(chosen))
         label_ticks(panel.xaxis, axis.labels[chosen[order]], 50)
@@ -276,8 +276,8 @@ def _profile(figure: Figure, view: _View, times: pd.DataFrame) -> None:
     panel.plot(x, y, "-" if layout.space is None else ".", color=BLUE)
     if view.show == "estimate":
         band = panel.fill_between if layout.space is None else panel.vlines
-        reach = z_value(0.95) * se[order]
-        band(x, y - reach, y + reach, color=BLUE, alpha=0.3)
+        margin = z_value(0.95) * se[order]
+        band(x, y - margin, y + margin, color=BLUE, alpha=0.3)
     panel.axhline(0, color=GREY, linewidth=0.6)
     panel.set_ylabel(view.quantity)
 

@@ -16,13 +16,13 @@ from kronfit.plots.matrix import factors, thresholds
 from kronfit.plots.residuals import residuals
 from kronfit.plots.series import series
 from kronfit.plots.variogram import variogram
-from kronfit.spacetime.results.fit import Result
+from kronfit.spacetime.results.result import Result
 
 
 def kinds_for(fit: Any) -> dict[str, Callable[..., None]]:
     """The drawing functions by name, with the default first."""
     if isinstance(fit, Result):
-        if not fit._parts[0].terms:
+        if not fit.primary.terms:
             return {"residuals": residuals}
         return {"field": field, "series": series, "residuals": residuals, "variogram": variogram}
     if isinstance(fit, Estimate):

@@ -6,26 +6,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kronfit.arguments import one_of
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.plots.canvas import label_ticks
 from kronfit.spacetime.formula.axes import Axis, Coordinates, Times
-from kronfit.spacetime.results.fit import Fit, Result
+from kronfit.spacetime.results.fit import Fit
 
 
 class NothingToDraw(InputError):
     """The model lacks what this kind of figure shows. The report leaves such figures out."""
-
-
-def part_of(fit: Result, part: str | None) -> Fit:
-    """The fit itself, or one part of a hurdle: by default, the positive one."""
-    if part is None:
-        return fit._parts[-1]
-    if len(fit._parts) == 1:
-        raise InputError("part= applies to hurdle models only.")
-    one_of("part", part, ("presence", "positive"))
-    return fit._parts[part == "positive"]
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from kronfit.plots.canvas import (
     DIVERGING,
     GREY,
     colour_bar,
+    evenly_spaced,
     label_ticks,
     panels,
     short,
-    spread,
     title,
 )
 
@@ -29,11 +29,11 @@ def factors(figure: Figure, fit: Estimate) -> None:
     maps, bars = figure.subplots(2, count, squeeze=False, height_ratios=[3.5, 1], sharex="col")
     for k, (upper, lower) in enumerate(zip(maps, bars, strict=True)):
         factor, labels = np.asarray(fit.factors[k]), fit.labels[k]
-        spreads = np.sqrt(factor.diagonal())
-        correlation = factor / spreads / spreads[:, None]
+        sd = np.sqrt(factor.diagonal())
+        correlation = factor / sd / sd[:, None]
         image = upper.imshow(correlation, cmap=DIVERGING, vmin=-1, vmax=1, aspect="auto")
         upper.set_title(f"{short(fit.names[k])}: {fit.structure[k]}", fontsize=10)
-        lower.stairs(spreads**2, np.arange(len(factor) + 1) - 0.5, fill=True, color=BLUE)
+        lower.stairs(sd**2, np.arange(len(factor) + 1) - 0.5, fill=True, color=BLUE)
         lower.spines[["top", "right"]].set_visible(False)
         for axis, most in ((upper.yaxis, 25), (lower.xaxis, 20)):
             if labels is None:
@@ -54,7 +54,7 @@ def thresholds(figure: Figure, fit: Estimate | Plan) -> None:
     grid = panels(figure, len(shape), 3, (3.9, 3.3), sharey=True)
     top = 2.0 * max(fit.n or 0, 5)
     for k, panel in enumerate(grid):
-        lengths = np.union1d(spread(3 * max(shape), MAX_LENGTHS) + 1, [shape[k]])
+        lengths = np.union1d(evenly_spaced(3 * max(shape), MAX_LENGTHS) + 1, [shape[k]])
         sizes = [sample_size((*shape[:k], int(m), *shape[k + 1 :]), rank) for m in lengths]
         exists, unique = np.array([(size.exists, size.unique) for size in sizes]).T - 0.5
         edges = np.r_[0.5, (lengths[1:] + lengths[:-1]) / 2, lengths[-1] + 0.5]

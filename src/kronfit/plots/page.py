@@ -14,7 +14,8 @@ from kronfit.errors import InputError, TooLargeError
 from kronfit.matrix.results.estimate import Estimate
 from kronfit.plots.kinds import draw, kinds_for
 from kronfit.plots.layout import NothingToDraw
-from kronfit.spacetime.results.fit import Fit, Result
+from kronfit.spacetime.results.fit import Fit
+from kronfit.spacetime.results.result import Result
 
 _DPI = 130
 _STYLE = """
@@ -58,7 +59,7 @@ def page(fit: Any) -> str:
     if isinstance(fit, Estimate):
         heading, body = "Kronecker covariance", _estimate(fit)
     elif isinstance(fit, Result):
-        heading, body = f"GLMM for {fit._parts[0].design.response}", _glmm(fit)
+        heading, body = f"GLMM for {fit.primary.design.response}", _glmm(fit)
     else:
         raise InputError(f"A report needs the result of glmm() or mle(), not {type(fit).__name__}.")
     content = [_tag("h1", heading), *body, _tag("footer", f"Made by kronfit {__version__}.")]
@@ -77,14 +78,14 @@ def page(fit: Any) -> str:
 
 
 def _glmm(fit: Result) -> Iterator[_Markup]:
-    for part in fit._parts:
-        for finding in part.check().failures:
-            name = " ".join(filter(None, (part.part, finding.name)))
-            yield _tag("p", _tag("strong", f"Check {name}: "), finding.message, class_="warning")
-    if len(fit._parts) > 1:
+    for finding in fit.check().failures:
+        yield _tag(
+            "p", _tag("strong", f"Check {finding.name}: "), finding.message, class_="warning"
+        )
+    if fit.primary.part:
         yield _tag("p", f"A hurdle model: log-likelihood {fit.loglik:.3f}, AIC {fit.aic:.1f}.")
-    for part in fit._parts:
-        yield from _part(part)
+    for section in fit.each(_part):
+        yield from section
     yield _tag("h2", "Fitted values and residuals")
     yield from _figure(fit, "series")
     yield from _figure(fit, "residuals")
@@ -104,7 +105,7 @@ def _part(fit: Fit) -> Iterator[_Markup]:
         "log-likelihood": f"{fit.loglik:.3f}{error}",
         "AIC": f"{fit.aic:.1f}",
     }
-    if fit.model.priors:
+    if fit.model.parameters.priors:
         facts["method"] += " with priors"
     yield _table(list(facts), [list(facts.values())])
     yield from (_tag("p", note) for note in fit.design.notes)

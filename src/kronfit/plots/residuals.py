@@ -17,20 +17,20 @@ from kronfit.plots.canvas import (
     GREY,
     ORANGE,
     colour_bar,
+    evenly_spaced,
     panels,
     short,
-    spread,
     title,
 )
 from kronfit.plots.layout import Layout
-from kronfit.spacetime.results.fit import Result
+from kronfit.spacetime.results.result import Result
 
 MAX_DOTS = 4000
 QUARTILES = np.array([0.25, 0.5, 0.75])
 
 
 def residuals(figure: Figure, fit: Result, *, rng: Seed = 0) -> None:
-    first = fit._parts[0]
+    first = fit.primary
     values = fit.residuals(rng=rng).to_numpy()
     layout = Layout.of(first) if first.terms else None
     fixed = first.rows.offset + first.rows.X @ first.beta
@@ -40,7 +40,7 @@ def residuals(figure: Figure, fit: Result, *, rng: Seed = 0) -> None:
     grid = iter(panels(figure, count, 2 if count == 4 else 3, (3.6, 2.9)))
     _quantiles(next(grid), values)
     if varies:
-        name = "fixed effects and offset" + " of presence" * (len(fit._parts) > 1)
+        name = "fixed effects and offset" + " of presence" * bool(first.part)
         _trend(next(grid), fixed, values, name)
     if layout and layout.time is not None:
         panel, times = next(grid), layout.points(layout.time)[layout.index(layout.time), 0]
@@ -54,7 +54,7 @@ def residuals(figure: Figure, fit: Result, *, rng: Seed = 0) -> None:
 def _quantiles(panel: Any, values: Array) -> None:
     n = len(values)
     tails = np.arange(min(n, 200))
-    rank = np.unique(np.r_[tails, spread(n, 1000), n - 1 - tails]) + 1
+    rank = np.unique(np.r_[tails, evenly_spaced(n, 1000), n - 1 - tails]) + 1
     expected, low, high = ndtri(betaincinv(rank, n + 1 - rank, np.c_[[0.5, 0.025, 0.975]]))
     panel.fill_between(expected, low, high, color=GREY, alpha=0.2, linewidth=0)
     panel.axline((0, 0), slope=1, color=GREY, linewidth=0.6)

@@ -10,9 +10,9 @@ from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.data.frames import as_frame
 from kronfit.errors import InputError
-from kronfit.plots.canvas import BLUE, GREY, MAX_PANELS, panels, short, spread, title
+from kronfit.plots.canvas import BLUE, GREY, MAX_PANELS, evenly_spaced, panels, short, title
 from kronfit.plots.layout import Layout, NothingToDraw
-from kronfit.spacetime.results.fit import Result
+from kronfit.spacetime.results.result import Result
 from kronfit.text import listed
 
 
@@ -26,21 +26,20 @@ def series(
     last: int = 100,
     level: float = 0.95,
 ) -> None:
-    layout = Layout.of(fit._parts[0])
+    layout = Layout.of(fit.primary)
     if layout.time is None:
         raise NothingToDraw("A series needs a random term with a time axis, such as ar1(year).")
     design, axis = layout.fit.design, layout.axis(layout.time)
     names = _grouping(layout) if by is None else [by] if isinstance(by, str) else list(by)
-    data = _fitted_data(fit)
+    data = fit.data
     if not all(isinstance(name, str) and name in data for name in names):
         raise InputError(f"by= must name columns that the model uses: {listed(data.columns, 20)}.")
     when = layout.index(layout.time)
     recent = when > when.max() - number("last", last, 0.0, np.inf)
     data = data[recent]
-    y = design.rows(data, response=True).y  # a hurdle's first part holds only zeros and ones
-    assert y is not None
+    y = fit.observed[recent]
     chosen = _choose(data, names, y / np.maximum(_trials(data, design.trials), 1), groups)
-    inputs = [name for part in fit._parts for name in part.design.inputs]
+    inputs = [name for names in fit.each(lambda own: own.design.inputs) for name in names]
     needed = [*inputs, *names, *filter(None, [design.trials])]
     future = None if new is None else as_frame(new, needed, what="new data")
 
@@ -72,12 +71,6 @@ def series(
     title(figure, f"Observed (dots), and the fitted mean with its {100 * level:g}% band")
 
 
-def _fitted_data(fit: Result) -> pd.DataFrame:
-    """The fitted rows of the columns that any part uses."""
-    columns = {name: p.design.frame[name].array for p in fit._parts for name in p.design.frame}
-    return pd.DataFrame(columns, copy=False).iloc[fit._parts[0].rows.kept]
-
-
 def _grouping(layout: Layout) -> list[str]:
     """The term's other columns; but not the sites if, as in a survey, they are seldom revisited."""
     axes = list(layout.others)
@@ -95,7 +88,7 @@ def _choose(data: pd.DataFrame, names: list[str], y: Array, wanted: Any) -> list
     table = grouped.agg(["size", "mean"])
     if wanted is None:
         ranked = table[table["size"] >= table["size"].median() / 2].sort_values("mean").index
-        wanted = ranked[spread(len(ranked), 6)]
+        wanted = ranked[evenly_spaced(len(ranked), 6)]
     wanted = list(wanted) if pd.api.types.is_list_like(wanted) else [wanted]
     keys = [key if isinstance(key, tuple) else (key,) for key in wanted]
     if not 0 < len(keys) <= MAX_PANELS:

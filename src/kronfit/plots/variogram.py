@@ -18,12 +18,13 @@ from scipy.sparse.csgraph import dijkstra
 from kronfit.arguments import whole_number
 from kronfit.arrays import Array, Seed, generator_from
 from kronfit.plots.canvas import BLUE, GREEN, GREY, ORANGE, panels, short, title
-from kronfit.plots.layout import Layout, NothingToDraw, part_of
+from kronfit.plots.layout import Layout, NothingToDraw
 from kronfit.plots.pairs import Pairs
 from kronfit.spacetime.families import Response
 from kronfit.spacetime.fields.targets import blocks
 from kronfit.spacetime.formula.axes import Levels
-from kronfit.spacetime.results.fit import Fit, Result
+from kronfit.spacetime.results.fit import Fit
+from kronfit.spacetime.results.result import Result
 
 MAX_PAIRS = 200_000  # for each curve
 FEWEST_PAIRS = 20  # for each point
@@ -57,7 +58,7 @@ def variogram(
     simulations: int = 39,
     rng: Seed = 0,
 ) -> None:
-    layout = Layout.of(part_of(fit, part), term)
+    layout = Layout.of(fit.named_part(part), term)
     generator = np.random.default_rng(generator_from(rng).integers(2**63))
     curves = [curve for curve in _curves(layout, generator) if len(curve.average(curve.x))]
     if not curves:
@@ -129,24 +130,24 @@ def _curves(layout: Layout, rng: np.random.Generator) -> Iterator[Curve]:
     if layout.time is not None:
         times, when = layout.points(layout.time)[:, 0], layout.index(layout.time)
     step = float(np.median(np.diff(times))) if len(times) > 1 else 1.0
-    reach = int(np.ceil(np.ptp(times) / step / 2))
+    max_lag = int(np.ceil(np.ptp(times) / step / 2))
 
     space = layout.space
     if space is not None and (
         not isinstance(layout.axis(space), Levels) or layout.axis(space).kernel.domain == "areas"
     ):
         pairs = Pairs(groups, times, when)
-        for lag in sorted({0, min(1, reach), min(4, reach)}):
+        for lag in sorted({0, min(1, max_lag), min(4, max_lag)}):
             left, right = pairs.within((lag - 0.5) * step, (lag + 0.5) * step, MAX_PAIRS, rng)
             if len(left):
                 x = _distances(layout, space, layout.index(space)[left], layout.index(space)[right])
                 near = x <= (limit := _limit(layout, space, x))
                 bins = np.ceil(x[near] / limit * BINS).astype(int)  # the same site has bin 0
                 yield Curve(lag * step, left[near], right[near], x[near], bins)
-    if reach:
+    if max_lag:
         if space is not None:
             groups = pd.factorize(groups * len(layout.points(space)) + layout.index(space))[0]
-        pairs, longest = Pairs(groups, times, when), min(reach, 2 * BINS)
+        pairs, longest = Pairs(groups, times, when), min(max_lag, 2 * BINS)
         left, right = pairs.within(step / 2, (longest + 0.5) * step, MAX_PAIRS, rng)
         x = times[when[right]] - times[when[left]]
         yield Curve(None, left, right, x, np.rint(x / step).astype(int))
@@ -157,7 +158,7 @@ def _distances(layout: Layout, j: int, a: Array, b: Array) -> Array:
     points, kernel = layout.points(j), layout.axis(j).kernel
     if kernel.domain != "areas":
         return np.linalg.norm(points[a] - points[b], axis=1)
-    links, steps = abs(kernel.laplacian) > 0, np.empty(len(a))  # type: ignore[attr-defined]
+    links, steps = abs(kernel.laplacian) > 0, np.empty(len(a))
     for part in blocks(len(points), len(points)):
         sources, own = np.arange(len(points))[part], (a >= part.start) & (a < part.stop)
         table = dijkstra(links, indices=sources, unweighted=True, limit=BINS)

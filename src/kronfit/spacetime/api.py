@@ -8,14 +8,14 @@ import numpy as np
 
 from kronfit.arguments import number, whole_number
 from kronfit.arrays import Array, Seed, generator_from
-from kronfit.errors import InputError
-from kronfit.spacetime.estimation.model import Options
-from kronfit.spacetime.estimation.parameters import NotEstimableError, Structure, key_text
+from kronfit.errors import InputError, NotEstimableError
+from kronfit.spacetime.estimation.model import Options, build_model
+from kronfit.spacetime.estimation.parameters import Parameters, key_text
 from kronfit.spacetime.families import HURDLES, Family, Response, get_family
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.formula.design import Design, build_design
 from kronfit.spacetime.posterior.draws import prior_eta
-from kronfit.spacetime.results.fit import Fit, fit_rows
+from kronfit.spacetime.results.fit import Fit
 from kronfit.spacetime.results.hurdle import HurdleFit, Parts, rows_of, without_offsets
 from kronfit.text import option
 
@@ -37,7 +37,7 @@ def glmm(
     fixed: Mapping[Any, float] | None = None,
     priors: Mapping[Any, tuple[float, float]] | None = None,
     rng: Seed = 0,
-) -> Any:
+) -> Fit | HurdleFit:
     """Fit a GLMM by maximum likelihood, with the Laplace approximation. Returns a `Fit`.
 
     The families "delta_gamma" and "delta_lognormal" return a `HurdleFit`, and take one formula or
@@ -66,7 +66,8 @@ def glmm(
     design, rows = build_design(formula, data, **reading)
     _check_response(design, rows, chosen, options)
     warm = _named("start", start) if isinstance(start, Mapping) else start
-    return fit_rows(design, rows, chosen, options, None if isinstance(warm, HurdleFit) else warm)
+    model = build_model(design, rows, chosen, options)
+    return Fit.of(model, None if isinstance(warm, HurdleFit) else warm)
 
 
 def _named(option: str, values: Any) -> dict[str, Any]:
@@ -120,7 +121,7 @@ def _hurdle(
         warm: Any = start.parts[k] if isinstance(start, HurdleFit) else None
         if isinstance(start, Mapping):
             warm = _for_part(part, _named("start", start))
-        fits.append(fit_rows(design, rows, family, own, warm, part=part))
+        fits.append(Fit.of(build_model(design, rows, family, own), warm, part=part))
     return HurdleFit(*fits)
 
 
@@ -159,10 +160,10 @@ def simulate(
     example = Response(np.array([1.0, 2.0]), np.full(2, 3.0) if chosen.uses_trials else None)
     with np.errstate(all="ignore"):
         own = chosen.parameters(example, np.full(2, 0.5))
-    model = Structure(design, rows, chosen, own, 1.0, given)
+    model = Parameters(design, rows, chosen, own, 1.0, given, {})
     if absent := [c for c in design.columns if c not in given] + list(map(model.name, model.free)):
         raise InputError(f"params= needs a value for: {'; '.join(absent)}.")
     beta = np.array([number(name, given[name]) for name in design.columns])
     theta, generator = model.natural(np.zeros(0)), generator_from(rng)
-    eta = prior_eta(model, beta, theta, rows, whole_number("n", n), generator)
+    eta = prior_eta(model.grids, beta, theta, rows, whole_number("n", n), generator)
     return chosen.sample(eta, model.family_values(theta), rows.trials, generator)

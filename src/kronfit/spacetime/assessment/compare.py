@@ -1,6 +1,6 @@
 """A table of fits by AIC, for fits whose likelihoods can be compared."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,11 +8,10 @@ import pandas as pd
 
 from kronfit.arrays import Array
 from kronfit.errors import InputError
-from kronfit.spacetime.assessment.validate import observed, require_fit
+from kronfit.spacetime.assessment.validate import require_fit
 from kronfit.spacetime.results.fit import Fit
+from kronfit.spacetime.results.result import Result
 from kronfit.text import option
-
-Parts = Sequence[Fit]
 
 
 def compare(*fits: Any, **named: Any) -> pd.DataFrame:
@@ -26,17 +25,17 @@ def compare(*fits: Any, **named: Any) -> pd.DataFrame:
     if len(pairs) < 2:
         raise InputError("compare needs two or more fits.")
     names, results = zip(*pairs, strict=True)
-    parts = [require_fit(fit, "compare") for fit in results]
-    for name, other in zip(names[1:], parts[1:], strict=True):
-        if reason := _obstacle(parts[0], other):
+    results = tuple(require_fit(fit, "compare") for fit in results)
+    for name, other in zip(names[1:], results[1:], strict=True):
+        if reason := _obstacle(results[0], other):
             raise InputError(f"The fits {names[0]!r} and {name!r} cannot be compared: {reason}")
 
     figures = "n_parameters", "loglik", "loglik_error", "aic"
     records = [
-        {"family": _family(own)}
+        {"family": fit.family_name}
         | {figure: getattr(fit, figure) for figure in figures}
-        | {"formula": "; ".join(dict.fromkeys(part.formula for part in own))}
-        for fit, own in zip(results, parts, strict=True)
+        | {"formula": "; ".join(dict.fromkeys(fit.each(lambda part: part.formula)))}
+        for fit in results
     ]
     index = pd.Index(names, name="fit", tupleize_cols=False)
     table = pd.DataFrame(records, index).sort_values("aic", kind="stable")
@@ -50,58 +49,54 @@ def compare(*fits: Any, **named: Any) -> pd.DataFrame:
     return table[[*order, "loglik", "n_parameters"]]
 
 
-def _family(parts: Parts) -> str:
-    return "delta_" * (len(parts) - 1) + parts[-1].family.name
-
-
-def _obstacle(a: Parts, b: Parts) -> str | None:
-    counts = a[0].model.n, b[0].model.n
+def _obstacle(a: Result, b: Result) -> str | None:
+    counts = a.n_obs, b.n_obs
     if counts[0] != counts[1]:
         return (
             f"they use {counts[0]:,} and {counts[1]:,} rows. If rows with empty values were left "
             "out, drop them from the data before fitting both."
         )
-    if not _same_values(observed(a), observed(b)):
+    if not _same_values(a.observed, b.observed):
         return (
-            f"their responses, {a[-1].design.response} and {b[-1].design.response}, hold different "
-            "values. For a model of log(y) that compares with models of y, use "
+            f"their responses, {a.primary.design.response} and {b.primary.design.response}, "
+            "hold different values. To compare a model of log(y) with models of y, use "
             f"{option('family', 'lognormal')}."
         )
-    if not _same_values(a[0].model.weights, b[0].model.weights):
+    if not _same_values(a.primary.model.weights, b.primary.model.weights):
         return "their rows have different weights."
     if not _same_rows(a, b):
         return "they were fitted to different rows, or give the rows different weights."
     if not np.array_equal(_atoms(a), _atoms(b)):
         return (
-            f"of {_family(a)} and {_family(b)}, one gives probabilities where the other gives "
+            f"of {a.family_name} and {b.family_name}, one gives probabilities where the other gives "
             "densities. Compare their CRPS from cross_validate."
         )
-    if a[0].reml != b[0].reml:
+    if a.reml != b.reml:
         return "only one was fitted by REML. Refit it with reml=False."
-    if a[0].reml and not _same_fixed_effects(a, b):
+    if a.reml and not _same_fixed_effects(a, b):
         return "under REML the fixed effects and links must be the same. Refit with reml=False."
     if _priors(a) != _priors(b):
         return "they have different priors. Refit with the same ones, or use cross_validate."
     return None
 
 
-def _priors(parts: Parts) -> set[str]:
-    return {str(item) for part in parts for item in part.model.options.priors.items()}
+def _priors(fit: Result) -> set[str]:
+    return {str(item) for own in fit.each(lambda p: p.model.options.priors) for item in own.items()}
 
 
 def _same_values(a: Array, b: Array) -> bool:
     return bool(np.allclose(np.sort(a), np.sort(b), rtol=1e-9, atol=0))
 
 
-def _same_rows(a: Parts, b: Parts) -> bool:
+def _same_rows(a: Result, b: Result) -> bool:
     """Equal values could belong to other rows, so match by the index or by the shared columns."""
-    frames = [parts[0].design.frame.iloc[parts[0].rows.kept] for parts in (a, b)]
+    frames = [a.data, b.data]
     shared = [name for name in frames[0] if name in frames[1]]
 
-    def hashes(frame: pd.DataFrame, parts: Parts, columns: list[str]) -> Array:
+    def hashes(frame: pd.DataFrame, fit: Result, columns: list[str]) -> Array:
         table = frame[columns].set_axis(range(len(columns)), axis=1)
-        ranks = np.unique(observed(parts), return_inverse=True)[1]
-        table = table.assign(y=ranks, weight=parts[0].model.weights)
+        ranks = np.unique(fit.observed, return_inverse=True)[1]
+        table = table.assign(y=ranks, weight=fit.primary.model.weights)
         return np.sort(pd.util.hash_pandas_object(table, index=not columns).to_numpy())
 
     return any(
@@ -110,23 +105,23 @@ def _same_rows(a: Parts, b: Parts) -> bool:
     )
 
 
-def _atoms(parts: Parts) -> Array:
+def _atoms(fit: Result) -> Array:
     """For the sorted responses, whether the model gives each a probability and not a density."""
-    y, family = np.sort(observed(parts)), parts[-1].family
-    return family.discrete | ((y == 0) & (len(parts) > 1 or family.name == "tweedie"))
+    at_zero = fit.primary.family.discrete or fit.family_name == "tweedie"
+    return fit.named_part(None).family.discrete | ((np.sort(fit.observed) == 0) & at_zero)
 
 
-def _same_fixed_effects(a: Parts, b: Parts) -> bool:
+def _same_fixed_effects(a: Result, b: Result) -> bool:
     """The restricted likelihood changes even when a column of the design is only rescaled."""
 
     def design(part: Fit) -> Array:
-        X = part.rows.X[:, sorted(part.model.estimated, key=part.design.columns.__getitem__)]
+        X = part.rows.X[
+            :, sorted(part.model.coefficients.estimated, key=part.design.columns.__getitem__)
+        ]
         return np.sort(X, axis=0)
 
     def same(x: Array, y: Array) -> bool:
         return x.shape == y.shape and bool(np.all(np.abs(x - y) <= 1e-9 * np.abs(x).max(axis=0)))
 
-    return len(a) == len(b) and all(
-        p.family.link == q.family.link and same(design(p), design(q))
-        for p, q in zip(a, b, strict=True)
-    )
+    links = [fit.each(lambda part: part.family.link) for fit in (a, b)]
+    return links[0] == links[1] and all(map(same, a.each(design), b.each(design)))

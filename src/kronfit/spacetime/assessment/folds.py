@@ -10,7 +10,6 @@ from scipy.sparse.csgraph import dijkstra
 from kronfit.arguments import whole_number
 from kronfit.arrays import Array
 from kronfit.errors import InputError
-from kronfit.kernels.areal import Areal
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.formula.axes import Axis, Coordinates, Levels, Times
 from kronfit.spacetime.formula.design import Design
@@ -93,7 +92,7 @@ def is_time(axis: Axis) -> bool:
 
 
 def _is_map(axis: Axis) -> bool:
-    return isinstance(axis.kernel, Areal) or len(axis.call.args) > 1
+    return axis.kernel.laplacian is not None or len(axis.call.args) > 1
 
 
 def _find_axis(design: Design, rows: Rows, by: str, name: str | None) -> Located:
@@ -136,14 +135,14 @@ def _future(where: Located, count: int, horizon: int) -> Folds:
 def _blocks(where: Located, count: int) -> Array:
     """Compact blocks with near-equal numbers of sites, by cutting across the longest direction."""
     kernel = where.axis.kernel
-    if not (isinstance(kernel, Areal) or isinstance(where.axis, Coordinates | Times)):
+    if kernel.laplacian is None and not isinstance(where.axis, Coordinates | Times):
         raise InputError(
             f'by="block" needs coordinates or a graph, and {where.axis.name} has neither. '
             'Use by="site", or give by= a fold label for each row.'
         )
 
     def distances(origin: int, members: Array) -> Array:
-        if not isinstance(kernel, Areal):
+        if kernel.laplacian is None:
             return np.linalg.norm(where.points[members] - where.points[origin], axis=1)
         steps = dijkstra(abs(kernel.laplacian), indices=where.used[origin], unweighted=True)
         return steps[where.used[members]]

@@ -32,7 +32,7 @@ def interaction_scores(fit: Fit, term: int) -> Array:
     axes, rows = fit.design.terms[term].axes, fit.rows.terms[term]
     covariance = fit.covariance(term)
     shape = tuple(len(points) for points in rows.points)
-    score = fit.latent.mode.dual * (1.0 if rows.multiplier is None else rows.multiplier)
+    score = fit.latent.a * (1.0 if rows.multiplier is None else rows.multiplier)
     cells = np.bincount(np.ravel_multi_index(rows.index, shape), score, int(np.prod(shape)))
 
     spectra = []

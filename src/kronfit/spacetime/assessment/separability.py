@@ -11,18 +11,17 @@ import numpy as np
 
 from kronfit.arguments import one_of
 from kronfit.arrays import Array, Seed
-from kronfit.errors import ConvergenceError, InputError, TooLargeError
-from kronfit.kernels import IID
+from kronfit.errors import ConvergenceError, InputError, NotEstimableError, TooLargeError
 from kronfit.parallel import seeded_map
 from kronfit.results import LEVEL, TestResult, check_simulations
 from kronfit.spacetime.assessment.interaction import IMPORTANCE, interaction_scores
 from kronfit.spacetime.assessment.validate import require_fit
-from kronfit.spacetime.estimation.parameters import NotEstimableError
+from kronfit.spacetime.estimation.model import build_model
 from kronfit.spacetime.formula.design import Term
 from kronfit.spacetime.formula.stored import design_state, restore_design
 from kronfit.spacetime.posterior.draws import prior_eta
-from kronfit.spacetime.results.fit import Fit, Result, fit_rows
-from kronfit.spacetime.results.hurdle import HurdleFit
+from kronfit.spacetime.results.fit import Fit
+from kronfit.spacetime.results.result import Result
 from kronfit.text import option
 
 MAX_POINTS = 5000
@@ -92,24 +91,26 @@ def check_separability(
 
 def add_separable_term(fit: Result, term: str | int | None = None) -> Result:
     """Refit with a second, independent copy of a separable term: the better of two starts."""
-    parts = require_fit(fit, "add_separable_term")
-    chosen = dict(_select(parts, term))
-    fits = [_two_terms(part, chosen[part], True) if part in chosen else part for part in parts]
-    return HurdleFit(*fits) if len(fits) > 1 else fits[0]
+    chosen = dict(_select(require_fit(fit, "add_separable_term"), term))
+    return fit.transformed(lambda own: _two_terms(own, chosen[own], True) if own in chosen else own)
 
 
-def _select(parts: Sequence[Fit], term: str | int | None) -> Tested:
-    """The term to test in each part that has it."""
-    found, errors = [], []
-    for part in parts:
-        products = [k for k, own in enumerate(part.design.terms) if len(own.axes) > 1]
+def _select(fit: Result, term: str | int | None) -> Tested:
+    """The term to test in each of the result's fits that has it."""
+    errors = []
+
+    def wanted(own: Fit) -> Tested:
+        products = [k for k, other in enumerate(own.design.terms) if len(other.axes) > 1]
         if term is None and len(products) > 1:
-            labels = "; ".join(part.terms[k] for k in products)
+            labels = "; ".join(own.terms[k] for k in products)
             raise InputError(f"The model has several separable terms. Name one in term=: {labels}.")
         try:
-            found += [(part, k) for k in products if term is None or k == part.term_number(term)]
+            return [(own, k) for k in products if term is None or k == own.term_number(term)]
         except InputError as error:
             errors.append(error)
+            return []
+
+    found = [pair for pairs in fit.each(wanted) for pair in pairs]
     if not found:
         raise next(iter(errors), None) or InputError(
             "Separability needs a term with two or more factors, as in exponential(x, y):ar1(year)."
@@ -123,7 +124,7 @@ def _check_testable(fit: Fit, k: int, method: str) -> None:
         raise InputError(
             f"Weights do not say how to simulate the data. Refit without {option('weights')}."
         )
-    if sum(not isinstance(axis.kernel, IID) for axis in axes) < 2:
+    if sum(not axis.kernel.independent for axis in axes) < 2:
         raise InputError(
             f"{label} has correlation along one axis at most, so there is no interaction to test. "
             "Replace iid() by a kernel such as ar1() or exponential()."
@@ -147,7 +148,7 @@ def _simulate(
     found = []
     try:
         for fit, k in tested:
-            eta = prior_eta(fit.model, fit.beta, fit.theta, fit.rows, 1, rng)[0]
+            eta = prior_eta(fit.model.grids, fit.beta, fit.theta, fit.rows, 1, rng)[0]
             y = fit.family.sample(eta, fit.family_values, fit.rows.trials, rng)
             found.append(measure(fit.refit(replace(fit.rows, y=y), errors=False), k))
     except (ConvergenceError, NotEstimableError):
@@ -180,12 +181,14 @@ def _two_terms(fit: Fit, k: int, errors: bool) -> Fit:
     design, rows = restore_design(design_state(old) | {"formula": formula}, old.objects)
     rows = replace(rows.take(np.searchsorted(rows.kept, fit.rows.kept)), y=fit.rows.y)
     fixed = {
-        key if key in old.columns else model.name(model.find_one(key)): value
+        key if key in old.columns else model.parameters.name(model.parameters.find_one(key)): value
         for key, value in model.options.fixed.items()
     }
     knots = {**model.knots, name: model.knots.get(fit.terms[k])}
     options = replace(model.options, fixed=fixed, knots=knots, solver="auto")
-    attempt = partial(fit_rows, design, rows, fit.family, options, errors=errors, part=fit.part)
+    attempt = partial(
+        Fit.of, build_model(design, rows, fit.family, options), errors=errors, part=fit.part
+    )
     fits = []
     for sign in (1, -1):
         with suppress(ConvergenceError):
@@ -197,13 +200,13 @@ def _split_start(fit: Fit, k: int, name: str, sign: int) -> dict[str, float]:
     """Half the variance each. One term starts broader than the fit on its first axis, and by `sign`
     broader or narrower on the others; the other term starts the opposite way."""
     model, grid = fit.model, fit.model.grids[k]
-    start = {model.name(slot): float(fit.theta[slot]) for slot in model.free}
-    start[model.name(grid.slot)] = start[f"{name}.variance"] = fit.theta[grid.slot] / 2
+    start = {model.parameters.name(slot): float(fit.theta[slot]) for slot in model.parameters.free}
+    start[model.parameters.name(grid.slot)] = start[f"{name}.variance"] = fit.theta[grid.slot] / 2
     for d in grid.dimensions:
-        for slot in set(d.slots.values()) & set(model.free):
+        for slot in set(d.slots.values()) & set(model.parameters.free):
             p, shift = model.parameters[slot], _SHIFT * (sign if d.source else 1)
             centre = p.scale.working(p.start)  # near a bound the likelihood is too flat to start
             x = np.clip(p.scale.working(fit.theta[slot]), centre - 3, centre + 3)
-            start[model.name(slot)] = p.scale.natural(x + shift)
+            start[model.parameters.name(slot)] = p.scale.natural(x + shift)
             start[f"{name}.{p.name}"] = p.scale.natural(x - shift)
     return start

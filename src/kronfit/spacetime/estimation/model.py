@@ -1,33 +1,30 @@
-"""A GLMM as arrays: its structure, its response, its coefficients and its solver.
+"""A GLMM as arrays, ready to be evaluated at any x: the coefficients, then the free parameters."""
 
-The optimiser's vector x starts with the coefficients on an orthogonal basis, measured from their
-starting values, so that the search does not depend on the covariates' units.
-"""
-
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from scipy.linalg import qr, solve_triangular
 
-from kronfit.arguments import number
 from kronfit.arrays import Array
-from kronfit.limits import require_memory
-from kronfit.linalg.blas import matmul
-from kronfit.spacetime.estimation.parameters import NotEstimableError, Structure
+from kronfit.errors import NotEstimableError
+from kronfit.linalg.blas import threads_for
+from kronfit.spacetime.estimation.coefficients import Coefficients
+from kronfit.spacetime.estimation.parameters import Parameters, refuse_single_levels
 from kronfit.spacetime.estimation.start import find_start
 from kronfit.spacetime.families import Family, Response
+from kronfit.spacetime.fields.grid import Grid
 from kronfit.spacetime.fields.knots import on_knots, place_knots, spatial_axis
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.formula.design import Design
+from kronfit.spacetime.solvers.base import Solver
 from kronfit.spacetime.solvers.choose import Job, choose, knot_counts
 
 
 @dataclass(frozen=True)
 class Options:
-    """`fixed` and `priors` go by the names that `Model.find` takes. `knots` maps a term's label to
-    its knots, or to None for none; other terms follow the formula."""
+    """`fixed` and `priors` go by the names that `Parameters.find` takes. `knots` maps a term's
+    label to its knots, or to None for none; other terms follow the formula."""
 
     reml: bool = False
     solver: str = "auto"
@@ -37,107 +34,89 @@ class Options:
     seed: int = 0
 
 
-class Model(Structure):
-    #: The design's orthogonal columns, one a row, and eta where x and the random terms are zero.
-    basis: Array
-    offset: Array
+@dataclass(frozen=True, eq=False)
+class Model:
+    """`unit` is the size of a sizeable change in eta, and `guess` a start for its random part."""
 
-    def __init__(self, design: Design, rows: Rows, family: Family, options: Options) -> None:
-        assert rows.y is not None
-        self.design, self.rows, self.family, self.options = design, rows, family, options
-        self.response, self.n = Response(rows.y, rows.trials), len(rows.y)
-        self.weights = np.ones(self.n) if rows.weights is None else rows.weights
-        self._set_basis()
-        with np.errstate(all="ignore"):
-            start = find_start(
-                family, self.response, self.basis, self.offset, self.weights, bool(design.terms)
-            )
-        if start.escape is not None:
-            self._refuse_separation(start.escape)
-        #: The size of a sizeable change in eta.
-        self.unit = start.variance**0.5
-        self._origin, self.guess = start.coefficients, start.guess
-        self.offset = self.offset + matmul(start.coefficients[None], self.basis)[0]
-        self.basis *= self.unit
-
-        super().__init__(design, rows, family, start.parameters, start.variance, options.fixed)
-        self.refuse_single_levels()
-        self.priors = self.read_priors(options.priors)
-        self.knots = self._place_knots()
-        self.solver = choose(self.job, options.solver)
-
-    def _set_basis(self) -> None:
-        X, fixed, columns = self.rows.X, self.options.fixed, self.design.columns
-        self.estimated = [j for j, name in enumerate(columns) if name not in fixed]
-        self._given = np.array([number(f"fixed[{c!r}]", fixed.get(c, 0.0)) for c in columns])
-        self.offset = self.rows.offset + matmul(self._given[None], X.T)[0]
-        self.p = len(self.estimated)
-        q, r = qr(X[:, self.estimated], mode="economic", overwrite_a=True, check_finite=False)
-        if (
-            len(r) < self.p
-            or not (np.abs(r.diagonal()) > 1e-13 * np.abs(r).max(0, initial=0)).all()
-        ):
-            raise NotEstimableError("These rows cannot tell all the coefficients apart.")
-        self.basis = np.ascontiguousarray(q.T) * self.n**0.5
-        self._unmix = solve_triangular(r, np.eye(self.p)) * self.n**0.5
-
-    def coefficients(self, x: Array) -> Array:
-        beta = self._given.copy()
-        beta[self.estimated] = self._unmix @ (self._origin + self.unit * x[: self.p])
-        return beta
+    design: Design
+    rows: Rows
+    family: Family
+    options: Options
+    response: Response
+    weights: Array
+    coefficients: Coefficients
+    parameters: Parameters
+    knots: Mapping[str, Array | None]
+    job: Job
+    solver: Solver
+    unit: float
+    guess: Array | float
 
     @property
-    def coefficient_map(self) -> Array:
-        """The derivative of the coefficients in the first part of x."""
-        slopes = np.zeros((len(self._given), self.p))
-        slopes[self.estimated] = self._unmix * self.unit
-        return slopes
+    def n(self) -> int:
+        return len(self.weights)
 
-    def on_basis(self, changes: Array) -> Array:
-        """Changes of the coefficients, one a column, as changes of x."""
-        return solve_triangular(self._unmix, changes[self.estimated]) / self.unit
+    @property
+    def p(self) -> int:
+        return len(self.coefficients.columns)
 
-    def _refuse_separation(self, escape: Array) -> None:
-        reach = np.abs(self._unmix @ escape) * np.abs(self.rows.X[:, self.estimated]).max(axis=0)
-        names = [
-            self.design.columns[self.estimated[j]]
-            for j in np.flatnonzero(reach > 1e-2 * reach.max())
-        ]
-        raise NotEstimableError(
-            f"The coefficients of {', '.join(names)} cannot be estimated (separation): they pick "
-            f"out rows where {self.design.response} is always zero, or always a success, so the "
-            "likelihood keeps rising as they grow. Drop or merge those predictors or rows, or "
-            "make a factor a random term with iid()."
-        )
+    @property
+    def grids(self) -> Sequence[Grid]:
+        return self.job.grids
 
     def working(self, theta: Any, beta: Array | None = None) -> Array:
-        """The x of these parameters, moved within their bounds."""
-        b = np.zeros(self.p)
-        if beta is not None:
-            b = self.on_basis(beta) - self._origin / self.unit
-        free = [(self.parameters[k], theta[k]) for k in self.free]
-        return np.r_[b, [p.scale.working(min(max(v, p.low), p.high)) for p, v in free]]
+        """The x of these values, moved within their bounds. beta defaults to its start."""
+        own = self.coefficients
+        b = np.zeros(self.p) if beta is None else own.working(beta - own.origin)
+        return np.r_[b, self.parameters.working(theta)]
 
-    @property
-    def job(self) -> Job:
-        weights = self.weights if self.family.quadratic else None
-        return Job(self.grids, weights, self.p + len(self.free) + 4, self.options.seed)
 
-    def _place_knots(self) -> dict[str, Array | None]:
-        placed = dict(self.options.knots)
-        terms = self.design.terms
-        automatic = any(t.knots == "auto" and t.label not in placed for t in terms)
-        counts = knot_counts(self.job, self.options.solver) if automatic else [None] * len(terms)
-        for k, (term, grid) in enumerate(zip(terms, self.grids, strict=True)):
-            axis, count = spatial_axis(grid), counts[k] if term.knots == "auto" else term.knots
-            if (
-                axis
-                and isinstance(count, int)
-                and count < axis.factor.size
-                and term.label not in placed
-            ):
-                require_memory(80.0 * count**2, f"A field on {count:,} knots", "Use fewer knots.")
-                placed[term.label] = place_knots(axis.factor.points, count)
-            if axis and (knots := placed.setdefault(term.label, None)) is not None:
-                self.grids[k] = on_knots(grid, axis, knots)
-        return placed
+def build_model(
+    design: Design, rows: Rows, family: Family, options: Options, solver: str | None = None
+) -> Model:
+    """`solver` repeats an earlier automatic choice."""
+    assert rows.y is not None
+    response = Response(rows.y, rows.trials)
+    weights = np.ones(len(rows.y)) if rows.weights is None else rows.weights
+    with threads_for(rows.X.size**0.5 / 4), np.errstate(all="ignore"):
+        plain = Coefficients.of(rows, design.columns, options.fixed)
+        start = find_start(family, response, plain, weights, bool(design.terms))
+        coefficients = plain.centred(start.coefficients, start.variance**0.5)
+    if start.escape is not None:
+        raise _separation(design, np.abs(plain.jacobian @ start.escape) * np.abs(rows.X).max(0))
+    parameters = Parameters(
+        design, rows, family, start.parameters, start.variance, options.fixed, options.priors
+    )
+    refuse_single_levels(parameters, design.terms)
+    columns = len(coefficients.columns) + len(parameters.free) + 4
+    job = Job(parameters.grids, weights if family.quadratic else None, columns, options.seed)
+    knots, job = _with_knots(design, job, options)
+    parts = coefficients, parameters, knots, job, choose(job, solver or options.solver)
+    unit = start.variance**0.5
+    return Model(design, rows, family, options, response, weights, *parts, unit, start.guess)
+
+
+def _separation(design: Design, effects: Array) -> NotEstimableError:
+    names = [design.columns[j] for j in np.flatnonzero(effects > 1e-2 * effects.max())]
+    return NotEstimableError(
+        f"The coefficients of {', '.join(names)} cannot be estimated (separation): they pick "
+        f"out rows where {design.response} is always zero, or always a success, so the "
+        "likelihood keeps rising as they grow. Drop or merge those predictors or rows, or "
+        "make a factor a random term with iid()."
+    )
+
+
+def _with_knots(design: Design, job: Job, options: Options) -> tuple[dict[str, Array | None], Job]:
+    """Each spatial term's knots, if it has any, and the job with those terms moved onto them."""
+    placed, terms, grids = dict(options.knots), design.terms, list(job.grids)
+    automatic = any(t.knots == "auto" and t.label not in placed for t in terms)
+    counts = knot_counts(job, options.solver) if automatic else [None] * len(terms)
+    for k, term in enumerate(terms):
+        if (axis := spatial_axis(grids[k])) is None:
+            continue
+        count = counts[k] if term.knots == "auto" else term.knots
+        if isinstance(count, int) and count < axis.factor.size and term.label not in placed:
+            placed[term.label] = place_knots(axis.factor.points, count)
+        if (knots := placed.setdefault(term.label, None)) is not None:
+            grids[k] = on_knots(grids[k], axis, knots)
+    return placed, job._replace(grids=grids)

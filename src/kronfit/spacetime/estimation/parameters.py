@@ -1,10 +1,10 @@
-"""The random terms of a model and its parameters, apart from any response.
+"""A model's covariance and family parameters: their names, scales, starts and priors.
 
 theta holds every covariance and family parameter on its natural scale, and a slot is a position
-in it. The optimiser's vector x ends with the free part of theta on its working scale.
+in it. The search's vector x ends with the free part of theta on its working scale.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +12,7 @@ import numpy as np
 
 from kronfit.arguments import number
 from kronfit.arrays import Array
-from kronfit.errors import InputError
-from kronfit.kernels.base import Stationary
-from kronfit.kernels.factor import Factor
+from kronfit.errors import InputError, NotEstimableError
 from kronfit.kernels.parameter import Parameter, Positive
 from kronfit.spacetime.estimation.priors import Prior
 from kronfit.spacetime.families import Family
@@ -23,17 +21,16 @@ from kronfit.spacetime.fields.rows import Rows, TermRows
 from kronfit.spacetime.formula.design import Design, Term
 
 
-class NotEstimableError(InputError):
-    """The data cannot tell a parameter's value."""
-
-
 def key_text(key: Any) -> str:
     """A parameter's name as one string: (term, name) becomes "term.name"."""
     return ".".join(map(str, key)) if isinstance(key, tuple) else str(key)
 
 
-class Structure:
-    """The terms share `variance` at the start. `own` are the family's parameters."""
+class Parameters(Sequence[Parameter]):
+    """By slot, with the `grids` whose covariances they set.
+
+    The terms share `variance` at the start. `own` are the family's parameters.
+    """
 
     def __init__(
         self,
@@ -43,9 +40,10 @@ class Structure:
         own: Sequence[Parameter],
         variance: float,
         fixed: Mapping[str, float],
+        priors: Mapping[str, Any],
     ) -> None:
-        self.design, self.rows, self.family = design, rows, family
-        self.parameters: list[Parameter] = []
+        self._design = design
+        self._all: list[Parameter] = []
         self.owners: list[str] = []
         self.held: dict[int, float] = {}
         self._dimensions: dict[int, Dimension] = {}
@@ -55,12 +53,21 @@ class Structure:
         ]
         self.family_slots = {p.name: self._add(family.name, p) for p in own}
         self._hold(fixed)
-        self.free = [slot for slot in range(len(self.parameters)) if slot not in self.held]
+        self.free = [slot for slot in range(len(self)) if slot not in self.held]
+        #: Each free parameter's place in x. It counts from the end, as REML has no coefficients.
+        self.position = {slot: j - len(self.free) for j, slot in enumerate(self.free)}
+        self.priors = self._read_priors(priors)
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def __getitem__(self, slot: Any) -> Any:
+        return self._all[slot]
 
     def _add(self, owner: str, parameter: Parameter) -> int:
-        self.parameters.append(parameter)
+        self._all.append(parameter)
         self.owners.append(owner)
-        return len(self.parameters) - 1
+        return len(self._all) - 1
 
     def _grid(self, term: Term, rows: TermRows, variance: float) -> Grid:
         slot = self._add(term.label, Parameter("variance", Positive(), 1.0, 0.0, 0.0))
@@ -82,22 +89,23 @@ class Structure:
                 values[p.name] = kernel.fixed.get(p.name, own.start)
                 if p.name in kernel.fixed:
                     self.held[slots[p.name]] = values[p.name]
-            dimensions.append(Dimension(Factor(kernel, points, values), rows.index[j], slots, j))
+            dimensions.append(Dimension.of(kernel, points, values, rows.index[j], slots, j))
             self._dimensions |= dict.fromkeys(slots.values(), dimensions[-1])
-            if not isinstance(kernel, Stationary) and kernel.domain != "areas":
-                variance /= np.mean(kernel.diagonal(points, values))
-        self.parameters[slot] = replace(
-            self.parameters[slot], start=variance, low=1e-10 * variance, high=1e8 * variance
+            if not kernel.stationary and kernel.domain != "areas":
+                variance /= np.mean(dimensions[-1].factor.variance(points))
+        self._all[slot] = replace(
+            self._all[slot], start=variance, low=1e-10 * variance, high=1e8 * variance
         )
         if term.variance is not None:
             self.held[slot] = term.variance
         return Grid(dimensions, rows.multiplier, slot)
 
     def _apart(self, parameter: Parameter, axes: int, points: Array) -> Parameter:
-        """Terms that start alike would stay alike, so a later one starts at a shorter scale."""
-        sizes = {term.label: len(term.axes) for term in self.design.terms}
+        """Two terms with one kernel on the same points would have equal gradients from equal
+        starts, and so could never differ. The later one starts at a shorter scale."""
+        sizes = {term.label: len(term.axes) for term in self._design.terms}
         twins = sum(
-            self.parameters[slot].name == parameter.name
+            self._all[slot].name == parameter.name
             and sizes[self.owners[slot]] == axes
             and np.array_equal(d.factor.points, points)
             for slot, d in self._dimensions.items()
@@ -106,14 +114,14 @@ class Structure:
         return replace(parameter, start=max(start, parameter.low)) if twins else parameter
 
     def name(self, slot: int) -> str:
-        return f"{self.owners[slot]}.{self.parameters[slot].name}"
+        return f"{self.owners[slot]}.{self._all[slot].name}"
 
     def find(self, key: Any) -> list[int]:
         """The slots called `key`: a parameter's name, "term.name" or (term, name)."""
         text = key_text(key)
-        slots = [k for k, p in enumerate(self.parameters) if text in (p.name, self.name(k))]
+        slots = [k for k, p in enumerate(self._all) if text in (p.name, self.name(k))]
         if not slots:
-            known = [*self.design.columns, *map(self.name, range(len(self.parameters)))]
+            known = [*self._design.columns, *map(self.name, range(len(self._all)))]
             raise InputError(f"The model has no parameter {key!r}. It has: {'; '.join(known)}.")
         return slots
 
@@ -125,49 +133,52 @@ class Structure:
 
     def _hold(self, fixed: Mapping[str, float]) -> None:
         for key, value in fixed.items():
-            if key in self.design.columns:
+            if key in self._design.columns:
                 continue
             slot = self.find_one(key)
             if d := self._dimensions.get(slot):
                 name = next(name for name, own in d.slots.items() if own == slot)
                 self.held[slot] = d.factor.kernel.checked(name, value)
-                if value < 0 <= self.parameters[slot].low:
+                if value < 0 <= self._all[slot].low:
                     raise InputError(f"On these data {self.name(slot)} cannot be negative.")
             else:
-                scale = self.parameters[slot].scale
+                scale = self._all[slot].scale
                 self.held[slot] = number(
                     self.name(slot), value, scale.natural(-np.inf), scale.natural(np.inf)
                 )
 
-    def refuse_single_levels(self) -> None:
-        for term, grid in zip(self.design.terms, self.grids, strict=True):
-            for d in grid.dimensions:
-                loose = [k for k in d.slots.values() if k in self.free]
-                if grid.size == 1 and grid.slot in self.free and grid.multiplier is None:
-                    loose.insert(0, grid.slot)
-                if d.source is not None and loose and np.ptp(d.index) == 0:
-                    raise NotEstimableError(
-                        f"The {self.parameters[loose[0]].name} of {term.label} cannot be "
-                        f"estimated: the rows have only one value of {term.axes[d.source].name}. "
-                        "Leave that factor out, or hold the parameter fixed."
-                    )
-
-    def read_priors(self, given_by_name: Mapping[str, Any]) -> dict[int, Prior]:
+    def _read_priors(self, given_by_name: Mapping[str, Any]) -> dict[int, Prior]:
         priors = {}
         for key, given in given_by_name.items():
             for slot in set(self.find(key)) - set(self.held):
                 dimension = 1
                 if (d := self._dimensions.get(slot)) and d.source is not None:
-                    term = next(t for t in self.design.terms if t.label == self.owners[slot])
+                    term = next(t for t in self._design.terms if t.label == self.owners[slot])
                     dimension = d.factor.points.shape[1] - term.axes[d.source].geographic
-                own = self.parameters[slot]
+                own = self._all[slot]
                 priors[slot] = Prior.read(
                     replace(own, name=own.name.split("[")[0]), given, dimension
                 )
         return priors
 
+    def positions(self, slots: Iterable[int]) -> list[int]:
+        """The places in x of those of these slots that are free."""
+        return [self.position[slot] for slot in slots if slot in self.position]
+
+    def working(self, theta: Any) -> Array:
+        """The free parameters' working values, moved within their bounds."""
+        free = [(self[slot], theta[slot]) for slot in self.free]
+        return np.array([p.scale.working(min(max(value, p.low), p.high)) for p, value in free])
+
+    def log_prior(self, x: Array) -> tuple[float, Array, Array]:
+        """The log density, its gradient, and the diagonal of its curvature."""
+        parts = np.zeros((3, len(x)))
+        for slot, prior in self.priors.items():
+            parts[:, self.position[slot]] = prior.expand(float(x[self.position[slot]]))
+        return float(parts[0].sum()), parts[1], parts[2]
+
     def natural(self, x: Array) -> Array:
-        theta = np.empty(len(self.parameters))
+        theta = np.empty(len(self._all))
         theta[list(self.held)] = list(self.held.values())
         theta[self.free] = [p.scale.natural(v) for p, v in self._pairs(x)]
         return theta
@@ -178,7 +189,21 @@ class Structure:
 
     def _pairs(self, x: Array) -> list[tuple[Parameter, float]]:
         working = x[len(x) - len(self.free) :].tolist()
-        return [(self.parameters[k], v) for k, v in zip(self.free, working, strict=True)]
+        return [(self._all[k], v) for k, v in zip(self.free, working, strict=True)]
 
     def family_values(self, theta: Array) -> dict[str, float]:
         return {name: float(theta[slot]) for name, slot in self.family_slots.items()}
+
+
+def refuse_single_levels(parameters: Parameters, terms: Sequence[Term]) -> None:
+    for term, grid in zip(terms, parameters.grids, strict=True):
+        for d in grid.dimensions:
+            loose = [k for k in d.slots.values() if k in parameters.free]
+            if grid.size == 1 and grid.slot in parameters.free and grid.multiplier is None:
+                loose.insert(0, grid.slot)
+            if d.source is not None and loose and np.ptp(d.index) == 0:
+                raise NotEstimableError(
+                    f"The {parameters[loose[0]].name} of {term.label} cannot be "
+                    f"estimated: the rows have only one value of {term.axes[d.source].name}. "
+                    "Leave that factor out, or hold the parameter fixed."
+                )

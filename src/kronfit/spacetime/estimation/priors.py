@@ -1,4 +1,8 @@
-"""Penalised-complexity priors: an exponential law for the distance from a simpler model."""
+"""Penalised-complexity priors: an exponential law for the distance from a simpler model.
+
+They are from Simpson et al. (2017), Fuglstad et al. (2019) for the range, and Sørbye and Rue (2017)
+for rho, whose simpler model is independence.
+"""
 
 import math
 from dataclasses import dataclass

@@ -7,6 +7,7 @@ import numpy as np
 from kronfit.arrays import Array
 from kronfit.kernels.parameter import Parameter
 from kronfit.linalg.blas import matmul
+from kronfit.spacetime.estimation.coefficients import Coefficients
 from kronfit.spacetime.families import Family, Response
 
 _UNITLESS = ("log", "logit", "probit", "cloglog")
@@ -26,10 +27,10 @@ class Start:
 
 
 def find_start(
-    family: Family, response: Response, basis: Array, offset: Array, weights: Array, random: bool
+    family: Family, response: Response, fixed: Coefficients, weights: Array, random: bool
 ) -> Start:
-    """Fisher scoring on the orthogonal columns `basis`, one a row."""
-    near = family.initial(response)
+    """By Fisher scoring (McCullagh and Nelder 1989, section 2.5), with steps halved as needed."""
+    near, basis, offset = family.initial(response), fixed.columns, fixed.offset
     b = matmul((near - offset)[None], basis.T)[0] / len(near)
     eta = offset + matmul(b[None], basis)[0]
     values = {p.name: p.start for p in family.parameters(response, eta)}
@@ -73,8 +74,8 @@ def find_start(
         )
     f = np.zeros_like(eta)
     for _ in range(4):
-        pull = weights * family.slopes(response, eta + f, values).score - f / variance
-        change = pull / (weights * family.information(response, eta + f, values) + 1 / variance)
+        slope = weights * family.slopes(response, eta + f, values).score - f / variance
+        change = slope / (weights * family.information(response, eta + f, values) + 1 / variance)
         f += np.clip(np.nan_to_num(change), -(variance**0.5), variance**0.5)
     # The random terms will take up some of the scatter that the family now accounts for.
     nearer = family.parameters(response, eta + f)

@@ -8,7 +8,7 @@ from kronfit.spacetime.families.beta import Beta
 from kronfit.spacetime.families.betabinomial import BetaBinomial
 from kronfit.spacetime.families.binomial import Binomial
 from kronfit.spacetime.families.gamma import Gamma
-from kronfit.spacetime.families.gaussian import Gaussian
+from kronfit.spacetime.families.gaussian import GaussianFamily
 from kronfit.spacetime.families.inflated import ZeroInflated
 from kronfit.spacetime.families.lognormal import Lognormal
 from kronfit.spacetime.families.nbinom1 import NegativeBinomial1
@@ -20,7 +20,7 @@ from kronfit.spacetime.families.tweedie import Tweedie
 __all__ = ["FAMILIES", "HURDLES", "Family", "Response", "get_family"]
 
 FAMILIES: dict[str, Callable[[str | None], Family]] = {
-    "gaussian": Gaussian,
+    "gaussian": GaussianFamily,
     "student": Student,
     "poisson": Poisson,
     "nbinom2": NegativeBinomial2,

@@ -95,13 +95,6 @@ class Family(ABC):
         """The expected response (per trial, where there are trials). Monotone in eta."""
 
     @abstractmethod
-    def mean_slope(self, eta: Array, values: Values) -> Array: ...
-
-    @abstractmethod
-    def variance(self, eta: Array, values: Values, trials: Array | None = None) -> Array:
-        """The variance of the response given eta (of the count, where there are trials)."""
-
-    @abstractmethod
     def expected(self, eta_mean: Array, eta_variance: Array, values: Values) -> Array:
         """The average of `mean` over a normal eta."""
 

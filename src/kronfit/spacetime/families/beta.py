@@ -98,9 +98,6 @@ class Beta(LinkedFamily):
             "dispersion": self._shapes(response, t, values).sensitivity(phi, digamma_excess(phi))
         }
 
-    def _variance(self, mean: Array, values: Values, trials: Array | None) -> Array:
-        return mean * (1 - mean) / (1 + values["dispersion"])
-
     def _cdf(self, response: Response, mean: Array, values: Values) -> Array:
         phi = values["dispersion"]
         return special.betainc(phi * mean, phi * (1 - mean), response.y)

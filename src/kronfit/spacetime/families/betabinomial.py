@@ -70,10 +70,6 @@ class BetaBinomial(Binomial):
         rest = -log_rising_slope(phi, n) - n / phi
         return {"dispersion": self._shapes(response, t, values).sensitivity(phi, rest)}
 
-    def _variance(self, mean: Array, values: Values, trials: Array | None) -> Array:
-        n, phi = 1.0 if trials is None else trials, values["dispersion"]
-        return n * mean * (1 - mean) * (phi + n) / (phi + 1)
-
     def _cdf(self, response: Response, mean: Array, values: Values) -> Array:
         phi = values["dispersion"]
         y, n, a, b = np.broadcast_arrays(response.y, response.size, phi * mean, phi * (1 - mean))

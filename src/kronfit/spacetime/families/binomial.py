@@ -55,9 +55,6 @@ class Binomial(LinkedFamily):
         p, q = logistic_pair(t)
         return response.size * p * q
 
-    def _variance(self, mean: Array, values: Values, trials: Array | None) -> Array:
-        return mean * (1 - mean) * (1.0 if trials is None else trials)
-
     def _cdf(self, response: Response, mean: Array, values: Values) -> Array:
         y, n = response.y, response.size
         return np.where(y < n, beta_above(y + 1, np.maximum(n - y, 1), mean), 1.0)

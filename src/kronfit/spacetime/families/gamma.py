@@ -58,9 +58,6 @@ class Gamma(Amounts):
         kernel, slopes = self._kernel(response, t, values), self._slopes(response, t, values)
         return {"dispersion": scaled_out(kernel, slopes, digamma_excess(1 / phi) / phi**2, phi)}
 
-    def _variance(self, mean: Array, values: Values, trials: Array | None) -> Array:
-        return values["dispersion"] * mean * mean
-
     def _cdf(self, response: Response, mean: Array, values: Values) -> Array:
         shape = 1 / values["dispersion"]
         return special.gammainc(shape, shape * response.y / mean)

@@ -22,13 +22,13 @@ class Unbounded(LinkedFamily):
             return response.y.astype(float)
         return np.maximum(response.y, 0.1 * (float(np.mean(np.abs(response.y))) or 1.0))
 
-    def _spread(self, response: Response, eta: Array) -> float:
+    def _mean_square(self, response: Response, eta: Array) -> float:
         """The mean squared residual, or failing that any positive number in the same units."""
         y = response.y
         return float(np.mean((y - self._inside(eta)) ** 2) or np.var(y) or np.mean(y * y) or 1.0)
 
 
-class Gaussian(Unbounded):
+class GaussianFamily(Unbounded):
     name = "gaussian"
 
     @property
@@ -36,8 +36,8 @@ class Gaussian(Unbounded):
         return self.link == "identity"
 
     def parameters(self, response: Response, eta: Array) -> list[Parameter]:
-        spread = self._spread(response, eta)
-        return [dispersion(spread, spread)]
+        size = self._mean_square(response, eta)
+        return [dispersion(size, size)]
 
     def _kernel(self, response: Response, t: Array, values: Values) -> Array:
         return (response.y - t) ** 2 * (-0.5 / values["dispersion"])
@@ -58,9 +58,6 @@ class Gaussian(Unbounded):
         phi = values["dispersion"]
         kernel, slopes = self._kernel(response, t, values), self._slopes(response, t, values)
         return {"dispersion": scaled_out(kernel, slopes, -0.5 / phi, phi)}
-
-    def _variance(self, mean: Array, values: Values, trials: Array | None) -> Array:
-        return np.full(mean.shape, values["dispersion"])
 
     def _cdf(self, response: Response, mean: Array, values: Values) -> Array:
         return special.ndtr((response.y - mean) / np.sqrt(values["dispersion"]))

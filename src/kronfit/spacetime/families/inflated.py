@@ -78,18 +78,11 @@ class ZeroInflated(Family):
     def mean(self, eta: Array, values: Values) -> Array:
         return (1 - values["zero"]) * self.counts.mean(eta, values)
 
-    def mean_slope(self, eta: Array, values: Values) -> Array:
-        return (1 - values["zero"]) * self.counts.mean_slope(eta, values)
-
     def expected(self, eta_mean: Array, eta_variance: Array, values: Values) -> Array:
         return (1 - values["zero"]) * self.counts.expected(eta_mean, eta_variance, values)
 
     def expected_slope(self, eta_mean: Array, eta_variance: Array, values: Values) -> Array:
         return (1 - values["zero"]) * self.counts.expected_slope(eta_mean, eta_variance, values)
-
-    def variance(self, eta: Array, values: Values, trials: Array | None = None) -> Array:
-        zero, mean = values["zero"], self.counts.mean(eta, values)
-        return (1 - zero) * (self.counts.variance(eta, values) + zero * mean * mean)
 
     def separated(self, response: Response) -> Array:
         return self.counts.separated(response)

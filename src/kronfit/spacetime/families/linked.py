@@ -52,9 +52,6 @@ class LinkedFamily(Family):
         return {}
 
     @abstractmethod
-    def _variance(self, mean: Array, values: Values, trials: Array | None) -> Array: ...
-
-    @abstractmethod
     def _cdf(self, response: Response, mean: Array, values: Values) -> Array:
         """P(Y <= y). A discrete family is also asked at y = -1, where its answer is ignored."""
 
@@ -108,17 +105,11 @@ class LinkedFamily(Family):
             return np.minimum(mean, 1.0)
         return np.maximum(mean, 0.0) if self.links[0] == "log" else mean
 
-    def mean_slope(self, eta: Array, values: Values) -> Array:
-        return LINKS[self.link].slope(eta)
-
     def expected(self, eta_mean: Array, eta_variance: Array, values: Values) -> Array:
         return LINKS[self.link].expected(eta_mean, eta_variance)
 
     def expected_slope(self, eta_mean: Array, eta_variance: Array, values: Values) -> Array:
         return LINKS[self.link].expected_slope(eta_mean, eta_variance)
-
-    def variance(self, eta: Array, values: Values, trials: Array | None = None) -> Array:
-        return self._variance(self._inside(eta), values, trials)
 
     def separated(self, response: Response) -> Array:
         link = LINKS[self.link]

@@ -32,24 +32,18 @@ class Link(ABC):
     def mean(self, eta: Array) -> Array: ...
 
     @abstractmethod
-    def slope(self, eta: Array) -> Array: ...
-
-    @abstractmethod
     def expected(self, centre: Array, variance: Array) -> Array: ...
 
     @abstractmethod
     def expected_slope(self, centre: Array, variance: Array) -> Array: ...
 
 
-class Identity(Link):
+class IdentityLink(Link):
     def eta(self, mean: Array) -> Array:
         return mean
 
     def mean(self, eta: Array) -> Array:
         return eta
-
-    def slope(self, eta: Array) -> Array:
-        return np.ones_like(eta)
 
     def expected(self, centre: Array, variance: Array) -> Array:
         return centre + np.zeros_like(variance)
@@ -70,7 +64,6 @@ class Log(Link):
     def expected(self, centre: Array, variance: Array) -> Array:
         return np.exp(centre + variance / 2)
 
-    slope = mean
     expected_slope = expected
 
 
@@ -80,9 +73,6 @@ class Sqrt(Link):
 
     def mean(self, eta: Array) -> Array:
         return np.maximum(eta, 0.0) ** 2
-
-    def slope(self, eta: Array) -> Array:
-        return 2 * np.maximum(eta, 0.0)
 
     def expected(self, centre: Array, variance: Array) -> Array:
         sd = np.sqrt(variance) + 1e-100
@@ -106,14 +96,11 @@ class Inverse(Link):
         with np.errstate(divide="ignore"):
             return 1 / np.maximum(eta, 0.0)
 
-    def slope(self, eta: Array) -> Array:
-        return -(self.mean(eta) ** 2)
-
     def expected(self, centre: Array, variance: Array) -> Array:
         return self.mean(centre) * (1 + variance / centre**2)
 
     def expected_slope(self, centre: Array, variance: Array) -> Array:
-        return self.slope(centre) * (1 + 3 * variance / centre**2)
+        return -(self.mean(centre) ** 2) * (1 + 3 * variance / centre**2)
 
 
 class Probit(Link):
@@ -124,9 +111,6 @@ class Probit(Link):
 
     def mean(self, eta: Array) -> Array:
         return special.ndtr(eta)
-
-    def slope(self, eta: Array) -> Array:
-        return normal_density(eta)
 
     def expected(self, centre: Array, variance: Array) -> Array:
         return special.ndtr(centre / np.sqrt(1 + variance))
@@ -152,6 +136,9 @@ class Threshold(Link):
     toward_zero, toward_one = -1, 1
     grid: ClassVar[Array]
     narrow: ClassVar[float]
+
+    @abstractmethod
+    def slope(self, eta: Array) -> Array: ...
 
     def expected(self, centre: Array, variance: Array) -> Array:
         return self._average(centre, variance, self.mean, lambda d, sd: special.ndtr(d / sd))
@@ -208,7 +195,7 @@ class Cloglog(Threshold):
 
 
 LINKS: dict[str, Link] = {
-    "identity": Identity(),
+    "identity": IdentityLink(),
     "log": Log(),
     "sqrt": Sqrt(),
     "inverse": Inverse(),

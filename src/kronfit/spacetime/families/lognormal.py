@@ -21,8 +21,8 @@ class Lognormal(Amounts):
         return self.link == "log"
 
     def parameters(self, response: Response, eta: Array) -> list[Parameter]:
-        spread = float(np.var(np.log(response.y) - np.log(self._inside(eta)))) or 1.0
-        return [dispersion(spread, spread)]
+        size = float(np.var(np.log(response.y) - np.log(self._inside(eta)))) or 1.0
+        return [dispersion(size, size)]
 
     def _residual(self, response: Response, t: Array, values: Values) -> Array:
         return np.log(response.y) + values["dispersion"] / 2 - t
@@ -43,9 +43,6 @@ class Lognormal(Amounts):
         score, weight, _ = self._slopes(response, t, values)
         log_density = (score * score - score - weight) / 2
         return {"dispersion": Sensitivity(log_density, (0.5 - score) * weight, -weight * weight)}
-
-    def _variance(self, mean: Array, values: Values, trials: Array | None) -> Array:
-        return mean * mean * np.expm1(values["dispersion"])
 
     def _cdf(self, response: Response, mean: Array, values: Values) -> Array:
         residual = self._residual(response, np.log(mean), values)

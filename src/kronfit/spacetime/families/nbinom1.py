@@ -52,17 +52,14 @@ class NegativeBinomial1(Counts):
     ) -> dict[str, Sensitivity]:
         phi = values["dispersion"]
         score, weight, weight_slope = self._slopes(response, t, values)
-        pull = np.exp(t) / (1 + phi)
+        shrunk = np.exp(t) / (1 + phi)
         return {
             "dispersion": Sensitivity(
-                (response.y / (1 + phi) - pull - score) / phi,
-                (weight - pull) / phi,
-                (pull - weight_slope) / phi,
+                (response.y / (1 + phi) - shrunk - score) / phi,
+                (weight - shrunk) / phi,
+                (shrunk - weight_slope) / phi,
             )
         }
-
-    def _variance(self, mean: Array, values: Values, trials: Array | None) -> Array:
-        return mean * (1 + values["dispersion"])
 
     def _cdf(self, response: Response, mean: Array, values: Values) -> Array:
         phi = values["dispersion"]

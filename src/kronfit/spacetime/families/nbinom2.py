@@ -48,9 +48,6 @@ class NegativeBinomial2(Counts):
         weight = p * q * (2 * p + y / k * (p - q))
         return {"dispersion": Sensitivity(log_density, (y - mean) * p * q / k, weight)}
 
-    def _variance(self, mean: Array, values: Values, trials: Array | None) -> Array:
-        return mean * (1 + mean / values["dispersion"])
-
     def _cdf(self, response: Response, mean: Array, values: Values) -> Array:
         k = values["dispersion"]
         return beta_above(response.y + 1, k, mean / (k + mean))

@@ -46,9 +46,6 @@ class Poisson(Counts):
     def _information(self, response: Response, t: Array, values: Values) -> Array:
         return np.exp(t)
 
-    def _variance(self, mean: Array, values: Values, trials: Array | None) -> Array:
-        return mean
-
     def _cdf(self, response: Response, mean: Array, values: Values) -> Array:
         return special.gammaincc(response.y + 1, mean)
 

@@ -17,8 +17,8 @@ class Student(Unbounded):
     def parameters(self, response: Response, eta: Array) -> list[Parameter]:
         # The median keeps one wild value from setting the scale and its bounds.
         typical = 2 * float(np.median((response.y - self._inside(eta)) ** 2))
-        spread = typical or self._spread(response, eta)
-        return [dispersion(spread, spread), Parameter("df", Positive(), 8.0, 0.1, SPAN)]
+        size = typical or self._mean_square(response, eta)
+        return [dispersion(size, size), Parameter("df", Positive(), 8.0, 0.1, SPAN)]
 
     def _kernel(self, response: Response, t: Array, values: Values) -> Array:
         df = values["df"]
@@ -58,10 +58,6 @@ class Student(Unbounded):
                 weight / df + h * (1 - 2 * u) / (df + 1),
             ),
         }
-
-    def _variance(self, mean: Array, values: Values, trials: Array | None) -> Array:
-        df = values["df"]
-        return np.full(mean.shape, values["dispersion"] * df / (df - 2) if df > 2 else np.inf)
 
     def _cdf(self, response: Response, mean: Array, values: Values) -> Array:
         return special.stdtr(values["df"], (response.y - mean) / np.sqrt(values["dispersion"]))

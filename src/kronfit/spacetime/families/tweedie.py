@@ -85,9 +85,6 @@ class Tweedie(LinkedFamily):
             ),
         }
 
-    def _variance(self, mean: Array, values: Values, trials: Array | None) -> Array:
-        return values["dispersion"] * mean ** values["power"]
-
     def cdf(self, response: Response, eta: Array, values: Values) -> tuple[Array, Array]:
         _, upper = super().cdf(response, eta, values)
         return np.where(response.y > 0, upper, 0.0), upper

@@ -1,5 +1,6 @@
 """The series in the Tweedie density, at a bounded cost a row for any parameters.
 
+It is that of Dunn and Smyth (2005), who sum every term that matters for each row.
 A positive Tweedie value is a sum of j gamma variables of shape alpha, with j Poisson. Let m be
 the mean of j when the mean of y equals y. Stirling's formula, with error c, turns the sum over j
 into

@@ -1,5 +1,6 @@
-"""A random term as the solvers see it: a grid of cells with a Kronecker covariance.
+"""A random term as the solvers see it: a prior and a map.
 
+The prior is a Kronecker covariance on a grid of cells, and the map a sparse matrix to the rows.
 Blocks of vectors have one vector a row: (k, rows) on the data, and (k, *grid.shape) on a grid.
 """
 
@@ -7,13 +8,15 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from kronfit.arrays import Array
 from kronfit.kernels import IID
-from kronfit.kernels.base import Chain
+from kronfit.kernels.base import Chain, Kernel, Values
+from kronfit.kernels.basis import BasisFactor
 from kronfit.kernels.factor import Factor
 
 
@@ -42,6 +45,10 @@ class Projection:
     def squared(self) -> "Projection":
         return self if self.weight is None else replace(self, weight=self.weight**2)
 
+    def lumped(self, weights: Array) -> Array:
+        """The row sums of A' W A: a diagonal to stand in for it."""
+        return self.scatter(weights[None] * (1 if self.weight is None else self.weight.sum(0)))
+
     @cached_property
     def matrix(self) -> sparse.csr_array:
         rows = np.broadcast_to(np.arange(self.index.shape[1]), self.index.shape)
@@ -52,17 +59,48 @@ class Projection:
 
 @dataclass(frozen=True)
 class Dimension:
-    """One axis of a grid, with each row's point on it; or several points, with their `shares`.
+    """One axis of a grid, with each row's point on it.
 
     `slots` places the kernel's parameters in the model's vector. `source` is the factor's position
     in the formula's term, and None for the axis of length 1 that leads a term with no Markov axis.
+    If the factor is not on the data's own points, `loadings` takes it to those.
     """
 
     factor: Factor
     index: Array
     slots: dict[str, int]
     source: int | None
-    shares: Array | None = None
+    loadings: sparse.csr_array | None = None
+
+    @classmethod
+    def of(cls, kernel: Kernel, points: Array, values: Values, *place: Any) -> "Dimension":
+        """`place` is the index, the slots and the source."""
+        if kernel.nodes is None:
+            return cls(Factor(kernel, points, values), *place)
+        factor = BasisFactor(kernel, kernel.nodes, values)
+        return replace(cls(factor, *place), loadings=factor.loadings(points))
+
+    @cached_property
+    def entries(self) -> tuple[Array, Array | None]:
+        """The factor's points that each row reads, and their weights, as (entries a row, rows)."""
+        if (matrix := self.loadings) is None:
+            return self.index[None], None
+        counts = np.diff(matrix.indptr)[self.index]
+        rank = np.arange(max(counts.max(), 1))[:, None]
+        at = np.where(rank < counts, matrix.indptr[self.index] + rank, -1)
+        return np.r_[matrix.indices, 0][at], np.r_[matrix.data, 0.0][at]
+
+    def diagonal(self, matrix: Array) -> Array:
+        """The variance at each row, given a covariance of the factor's points."""
+        index, weight = self.entries
+        products = 1.0 if weight is None else weight[:, None] * weight
+        return (matrix[index[:, None], index] * products).sum(axis=(0, 1))
+
+    def at_rows(self, matrix: Array, rows: Array | slice) -> Array:
+        """Columns for the factor's points, turned into columns for these rows."""
+        if self.loadings is None:
+            return matrix.take(self.index[rows], axis=1)
+        return (self.loadings[self.index[rows]] @ matrix.T).T
 
 
 class Grid:
@@ -80,7 +118,7 @@ class Grid:
     ) -> None:
         given = [d for d in dimensions if d.source is not None]
         chains = [d for d in given if d.factor.chain is not None and lead in (None, d.source)]
-        self.rows = given[0].index.shape[-1]
+        self.rows = len(given[0].index)
         unit = Dimension(
             Factor(IID(), np.zeros((1, 1)), {}), np.zeros(self.rows, np.int8), {}, None
         )
@@ -91,9 +129,12 @@ class Grid:
         self.size = math.prod(self.shape)
         self.times, self.section = self.shape[0], math.prod(self.shape[1:])
         self.slots = [slot, *(s for d in self.dimensions for s in d.slots.values())]
-        self.interpolated = any(d.shares is not None for d in self.dimensions)
+        #: Whether each row reads one cell, at its own points.
+        self.direct = all(d.loadings is None for d in self.dimensions)
+        #: Whether the cells stand in for a finer field, so that each row has a remainder too.
+        self.approximate = any(d.factor.approximate for d in self.dimensions)
         #: Whether so few cells are seen that working row by row is cheaper than using the grid.
-        self.scattered = self.size > 50 * self.rows and not self.interpolated
+        self.scattered = self.size > 50 * self.rows and self.direct
         self._last = Field(self, math.nan, tuple(d.factor for d in self.dimensions))
 
     def led_by(self, source: int | None) -> "Grid":
@@ -106,9 +147,10 @@ class Grid:
         index = np.zeros((1, self.rows), np.int64)
         weight = None if self.multiplier is None else self.multiplier[None]
         for d in self.dimensions:
-            index = (index[:, None] * d.factor.size + d.index).reshape(-1, self.rows)
-            if d.shares is not None:
-                weight = d.shares if weight is None else weight[:, None] * d.shares
+            own, loadings = d.entries
+            index = (index[:, None] * d.factor.size + own).reshape(-1, self.rows)
+            if loadings is not None:
+                weight = loadings if weight is None else weight[:, None] * loadings
                 weight = weight.reshape(index.shape)
         return Projection(index, weight, self.size)
 
@@ -119,7 +161,7 @@ class Grid:
 
 
 Join = Callable[[Array, Array], Array]
-Spread = Callable[[int, Array], Array]
+Expand = Callable[[int, Array], Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,7 +210,7 @@ class Field:
         return slopes | {self.grid.slot: cells}
 
     def matrices(
-        self, first: int = 0, join: Join = np.kron, spread: Spread = lambda axis, m: m
+        self, first: int = 0, join: Join = np.kron, expand: Expand = lambda axis, m: m
     ) -> Iterator[tuple[int, Array]]:
         """The derivatives, by slot, of the covariance of the axes from `first` on.
 
@@ -177,11 +219,11 @@ class Field:
         axes = [
             j for j, d in enumerate(self.grid.dimensions) if j >= first and d.source is not None
         ]
-        parts = {j: spread(j, self.factors[j].matrix) for j in axes}
+        parts = {j: expand(j, self.factors[j].matrix) for j in axes}
         yield self.grid.slot, reduce(join, parts.values()) if parts else np.ones((1, 1))
         for j in axes:
             for name, slot in self.slots(j).items():
-                moved = parts | {j: spread(j, self.variance * self.factors[j].derivative(name))}
+                moved = parts | {j: expand(j, self.variance * self.factors[j].derivative(name))}
                 yield slot, reduce(join, moved.values())
 
     def covariance(self, first: int = 0) -> Array:

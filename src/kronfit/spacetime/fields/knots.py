@@ -1,7 +1,8 @@
 """A field on knots, for surveys that visit new sites every time.
 
-Each site is a weighted mean of its nearest knots. The variance that this loses is given back to
-the row as independent noise (see `solvers.unresolved`), so the marginal variance stays right.
+It is the modified predictive process of Finley et al. (2009): the variance that the knots lose is
+given back to each row as independent noise (see `solvers.remainder`). Unlike there, a site is a
+weighted mean of its nearest knots alone, with weights that depend on no parameter.
 """
 
 from collections.abc import Callable
@@ -12,9 +13,9 @@ from scipy import sparse
 from scipy.spatial import KDTree
 
 from kronfit.arrays import Array
-from kronfit.kernels.base import Chain
+from kronfit.kernels.base import Kernel, Values
 from kronfit.kernels.factor import Factor
-from kronfit.kernels.radial import Radial
+from kronfit.limits import require_memory
 from kronfit.linalg.blas import along
 from kronfit.spacetime.fields.grid import Dimension, Grid
 
@@ -23,13 +24,14 @@ NEAREST = 6
 
 def spatial_axis(grid: Grid) -> Dimension | None:
     """The axis that could take knots: the largest one of coordinates."""
-    axes = [d for d in grid.dimensions if isinstance(d.factor.kernel, Radial)]
+    axes = [d for d in grid.dimensions if d.factor.kernel.practical_range(d.factor.values)]
     return max(axes, key=lambda d: d.factor.size, default=None)
 
 
 def place_knots(sites: Array, count: int) -> Array:
     """Spread knots evenly: each starts at the site farthest from the others, then moves to the
     centre of the sites nearest to it."""
+    require_memory(80.0 * count**2, f"A field on {count:,} knots", "Use fewer knots.")
     chosen, distance = [0], np.full(len(sites), np.inf)
     while len(chosen) < count:
         np.minimum(distance, ((sites - sites[chosen[-1]]) ** 2).sum(axis=1), out=distance)
@@ -63,26 +65,30 @@ class KnotFactor(Factor):
     """Beyond the area that the knots cover, a site is kriged from them by the kernel itself, so
     that its mean fades with distance and its variance returns to the prior's."""
 
-    @property
-    def chain(self) -> Chain | None:
-        return None
+    approximate, chain = True, None
 
-    def _parts(self, points: Array) -> tuple[sparse.csr_array, Array]:
+    def __init__(self, kernel: Kernel, points: Array, values: Values, cover: float = 0.0) -> None:
+        """`cover` is the farthest that a site may be from a knot to count as inside."""
+        super().__init__(kernel, points, values)
+        self._shared["cover"] = cover
+
+    def loadings(self, points: Array) -> tuple[sparse.csr_array, Array]:
+        """The weights of the points inside, and a mask of those outside."""
         index, shares, distance = shares_of(self.points, points)
-        outside = distance > self._shared["reach"]
+        outside = distance > self._shared["cover"]
         shares[outside] = 0.0
         starts = np.arange(len(points) + 1) * index.shape[1]
         shape = len(points), self.size
         return sparse.csr_array((shares.ravel(), index.ravel(), starts), shape=shape), outside
 
     def cross(self, points: Array) -> Array:
-        shares, outside = self._parts(points)
+        shares, outside = self.loadings(points)
         cross = shares @ self.matrix
         cross[outside] = super().covariance(points[outside], self.points)
         return cross
 
     def covariance(self, a: Array, b: Array) -> Array:
-        (shares_a, out_a), (shares_b, out_b) = self._parts(a), self._parts(b)
+        (shares_a, out_a), (shares_b, out_b) = self.loadings(a), self.loadings(b)
         matrix = shares_a @ self.cross(b).T
         matrix[out_a] = (shares_b @ self.cross(a[out_a]).T).T
         matrix[np.ix_(out_a, out_b)] = super().covariance(a[out_a], b[out_b])
@@ -91,7 +97,7 @@ class KnotFactor(Factor):
         return matrix
 
     def sampler(self, points: Array) -> tuple[Array, int, Callable[[Array, int], Array]]:
-        shares, outside = self._parts(points)
+        shares, outside = self.loadings(points)
         plain = Factor(self.kernel, self.points, self.values)
         far, rank, colour = plain.sampler(points[outside])
         known, inside = self.size + len(far), shares[~outside].toarray()
@@ -110,10 +116,9 @@ class KnotFactor(Factor):
 
 
 def on_knots(grid: Grid, axis: Dimension, knots: Array) -> Grid:
-    index, shares, distance = shares_of(knots, axis.factor.points)
-    factor = KnotFactor(axis.factor.kernel, knots, axis.factor.values)
-    factor._shared["reach"] = 1.01 * distance.max()
-    rows = axis.index
-    moved = replace(axis, factor=factor, index=index[rows].T.copy(), shares=shares[rows].T.copy())
+    sites = axis.factor.points
+    cover = 1.01 * np.max(KDTree(knots).query(sites)[0])
+    factor = KnotFactor(axis.factor.kernel, knots, axis.factor.values, cover)
+    moved = replace(axis, factor=factor, loadings=factor.loadings(sites)[0])
     dimensions = [moved if d is axis else d for d in grid.dimensions]
     return Grid(dimensions, grid.multiplier, grid.slot)

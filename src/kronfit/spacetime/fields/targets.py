@@ -92,24 +92,31 @@ def prior_variance(field: Field, target: Target) -> Array:
     return field.variance * target.multiplier**2 * target.product(parts)
 
 
-def cross_matrix(field: Field, target: Target, cells: Sequence[Array]) -> Array:
-    """The covariances of the target's rows with the cells that have these indices on each axis."""
-    matrix = np.repeat(field.variance * target.multiplier[:, None], len(cells[0]), axis=1)
-    for factor, points, index, own in zip(
-        field.factors, target.points, target.index, cells, strict=True
+def cross_matrix(field: Field, target: Target, rows: Array | slice) -> Array:
+    """The covariances of the target's rows with these fitted rows."""
+    grid = field.grid
+    scale = np.ones(grid.rows) if grid.multiplier is None else grid.multiplier
+    matrix = np.outer(field.variance * target.multiplier, scale[rows])
+    for d, factor, points, index in zip(
+        grid.dimensions, field.factors, target.points, target.index, strict=True
     ):
-        matrix *= factor.cross(points).take(own, axis=1).take(index, axis=0)
+        if d.source is not None:
+            matrix *= d.at_rows(factor.cross(points), rows).take(index, axis=0)
     return matrix
+
+
+def cross_grid(field: Field, target: Target) -> Array:
+    """The covariances of the target's rows with every cell."""
+    parts = [target.cross(field, axis)[index] for axis, index in enumerate(target.index)]
+    return row_kronecker([field.variance * target.multiplier[:, None], *parts], len(target))
 
 
 def cross_rows(field: Field, target: Target, rows: Array) -> Array:
     """K* v for each vector v on the data's rows, where K* is the target's covariance with those."""
     grid, result = field.grid, np.empty((len(rows), len(target)))
     if grid.scattered:
-        own = [d.index for d in grid.dimensions]
-        scaled = rows if grid.multiplier is None else rows * grid.multiplier
         for part in blocks(len(target), grid.rows):
-            result[:, part] = matmul(scaled, cross_matrix(field, target.take(part), own).T)
+            result[:, part] = matmul(rows, cross_matrix(field, target.take(part), slice(None)).T)
         return result
     for part in blocks(len(rows), grid.size):
         result[part] = cross_cells(field, target, field.scatter(rows[part]))

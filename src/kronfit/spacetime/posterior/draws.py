@@ -1,7 +1,7 @@
 """Joint draws of eta, from the prior and from the posterior.
 
-A posterior draw is a prior draw less its own kriged estimate (Matheron's rule), so it costs one
-solve, and no covariance of the rows is formed.
+A posterior draw is a prior draw less its own kriged estimate (Matheron's rule: Wilson et al.
+2020), so it costs one solve, and no covariance of the rows is formed.
 """
 
 import math
@@ -13,12 +13,11 @@ from kronfit.arrays import Array
 from kronfit.limits import require_memory
 from kronfit.linalg.blas import matmul, threads_for
 from kronfit.linalg.symmetric import root
-from kronfit.spacetime.estimation.parameters import Structure
-from kronfit.spacetime.fields.grid import Field
+from kronfit.spacetime.fields.grid import Field, Grid
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.fields.targets import Target, blocks
 from kronfit.spacetime.posterior.latent import Latent
-from kronfit.spacetime.solvers.unresolved import lost_variance
+from kronfit.spacetime.solvers.remainder import lost_variance
 
 
 class FieldSampler:
@@ -38,7 +37,7 @@ class FieldSampler:
         self.size = math.prod(n + len(p) for n, p in zip(grid.shape, target.points, strict=True))
         self._root: Array | None = None
         rows = grid.rows + len(target)
-        if not grid.interpolated and self.size > 50 * rows and rows**2 < 100 * self.size:
+        if grid.direct and self.size > 50 * rows and rows**2 < 100 * self.size:
             require_memory(40.0 * rows**2, f"A joint draw at {rows:,} scattered rows", "Use fewer.")
             covariance, self.size = np.ones((rows, rows)), rows
             for j, (rank, colour) in enumerate(zip(self._ranks, self._colours, strict=True)):
@@ -61,7 +60,7 @@ class FieldSampler:
                 x = colour(x, axis)
             own = grid.projection.gather(x[tuple(map(slice, (count, *grid.shape)))])
             new = x[(slice(None), *self._index)]
-        if grid.interpolated:
+        if grid.approximate:
             own += np.sqrt(lost_variance(field)[grid.slot]) * rng.standard_normal(own.shape)
         scale = math.sqrt(field.variance)
         return scale * own, scale * self._target.multiplier * new
@@ -142,21 +141,26 @@ def posterior_draws(latent: Latent, rows: Rows, count: int, rng: np.random.Gener
 def fitted_draw(latent: Latent, rng: np.random.Generator) -> Array:
     """One draw of eta at the fitted rows, given the estimates."""
     with threads_for(latent.model.solver.order):
-        return latent.mode.eta + latent.point.skew + PosteriorSampler(latent).draw(1, rng)[0][0]
+        return latent.point.eta + latent.point.shift + PosteriorSampler(latent).draw(1, rng)[0][0]
 
 
 def prior_eta(
-    model: Structure, beta: Array, theta: Array, rows: Rows, count: int, rng: np.random.Generator
+    grids: Sequence[Grid],
+    beta: Array,
+    theta: Array,
+    rows: Rows,
+    count: int,
+    rng: np.random.Generator,
+    new: bool = False,
 ) -> Array:
-    """(count, rows) draws of eta with new values of every random term."""
-    n, fields = len(rows.offset), [grid.at(theta) for grid in model.grids]
+    """Draws of eta, one a row, with fresh values of every term: at fitted or `new` rows."""
+    n, fields = len(rows.offset), [grid.at(theta) for grid in grids]
     require_memory(24.0 * count * n, f"{count:,} draws at {n:,} rows", "Ask for fewer draws.")
     eta = np.tile(rows.offset + matmul(beta[None], rows.X.T), (count, 1))
-    pairs = () if rows is model.rows else zip(model.grids, rows.terms, strict=True)
-    targets = [Target.on(*pair) for pair in pairs]
+    targets = [Target.on(*pair) for pair in zip(grids, rows.terms, strict=True) if new]
     if fields and n:
-        with threads_for(max(size for grid in model.grids for size in grid.shape)):
-            sampler = PriorSampler(fields, len(model.rows.offset), targets)
+        with threads_for(max(size for grid in grids for size in grid.shape)):
+            sampler = PriorSampler(fields, grids[0].rows, targets)
             for part in blocks(count, sampler.size):
                 eta[part] += sampler.draw(part.stop - part.start, rng)[bool(targets)]
     return eta

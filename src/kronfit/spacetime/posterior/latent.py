@@ -1,4 +1,7 @@
-"""The posterior of eta at any rows, given a fit's estimates and their covariance."""
+"""The posterior of eta at any rows, given a fit's estimates and their covariance.
+
+Their uncertainty enters by the delta method, as in Kass and Steffey (1989).
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,13 +12,16 @@ import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.linalg.blas import matmul, threads_for
-from kronfit.spacetime.estimation.laplace import SETTLED, Conditional, Laplace
+from kronfit.spacetime.estimation.approximation import defined
+from kronfit.spacetime.estimation.conditional import Conditional
+from kronfit.spacetime.estimation.laplace import Laplace
+from kronfit.spacetime.estimation.mode import SETTLED
 from kronfit.spacetime.estimation.model import Model
+from kronfit.spacetime.estimation.optimum import Optimum
 from kronfit.spacetime.fields.grid import Field
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.fields.targets import Target, cross_rows, split
-from kronfit.spacetime.search.scoring import Optimum
-from kronfit.spacetime.solvers.base import Need
+from kronfit.spacetime.solvers.base import Stopping
 
 STEP = 1e-6  # of a working parameter, to differentiate covariances with new rows
 
@@ -30,7 +36,7 @@ class Moments(NamedTuple):
     variance: Array
 
 
-class Block(NamedTuple):
+class RowBlock(NamedTuple):
     """Some rows. `effects` is what each independent unit error of the estimates does to eta."""
 
     rows: Array
@@ -42,45 +48,40 @@ class Block(NamedTuple):
 
 class Latent:
     def __init__(self, model: Model, optimum: Optimum) -> None:
-        self.model, self.x, self._spread = model, optimum.x, optimum.spread
-        problem = Conditional(model, optimum.x)
-        with threads_for(model.solver.order), np.errstate(all="ignore"):
-            self.mode = problem.mode(
-                optimum.eta, SETTLED * (1e-3 if model.solver.exact else 1 + 1e-2 * model.n)
-            )
-            if not model.solver.exact:  # K a must give back the mode
-                weights = self.mode.posterior.weights
-                rhs = weights * self.mode.random + self.mode.slopes.score
-                self.mode.dual = (
-                    rhs - weights * self.mode.posterior.solve(rhs[None], Need("mode"))[0]
-                )
-            self.point = Laplace(model, reml=False).assess(problem, self.mode, True, precise=True)
-        self.theta, self.values, self.posterior = problem.theta, problem.values, self.mode.posterior
-        self.fields = self.posterior.fields
-        self._slopes = model.slopes(optimum.x)
+        self.model, self.x, self._root = model, optimum.x, optimum.root
+        problem, method = Conditional(model, optimum.x), Laplace(model, reml=False)
+        tolerance = SETTLED * (1e-3 if model.solver.exact else 1 + 1e-2 * model.n)
+        with threads_for(model.solver.order), defined():
+            normal = method.approximate(problem, optimum.eta, tolerance)
+            weights = normal.posterior.weights
+            if not model.solver.exact:  # K a must give back the centre
+                rhs = weights * normal.f + normal.a
+                rhs = rhs if normal.residual is None else rhs + normal.residual
+                solved = normal.posterior.solve(rhs[None], Stopping("mode"))[0]
+                normal = normal._replace(a=rhs - weights * solved)
+            point = method.assess(problem, normal, len(self.x), precise=True)
+        self.theta, self.values, self.a = problem.theta, problem.values, normal.a
+        self.posterior, self.fields = normal.posterior, normal.posterior.fields
+        self.point = replace(point, tangent=np.zeros(0))
         # The prediction is K* a, so these vectors give it, its skew and its derivatives in x.
-        duals = -self.posterior.weights * self.point.tangent
-        own = model.family.sensitivities(model.response, self.mode.eta, self.values)
-        for name, slot in model.family_slots.items():
-            if slot in model.free:
-                j = model.free.index(slot)
-                duals[model.p + j] += self._slopes[j] * problem.weighted(own[name].score)
-        self._vectors = np.vstack([self.mode.dual, self.point.u, matmul(self._spread.T, duals)])
-        self.point.tangent = np.zeros(0)
+        duals, slopes = -weights * point.tangent, model.parameters.slopes(self.x)
+        for slot, (_, by_score) in normal.by_family.items():
+            for j in model.parameters.positions([slot]):
+                duals[j] += slopes[j] * by_score
+        self._vectors = np.vstack([self.a, point.u, matmul(self._root.T, duals)])
 
     @cached_property
     def _nudged(self) -> list[list[tuple[int, Field]]]:
         """For each field, its kernels' uncertain parameters, and the field with each one moved."""
-        model, nudged = self.model, []
-        for field in self.fields:
-            uncertain = [
-                j
-                for j, slot in enumerate(model.free, model.p)
-                if slot in field.grid.slots[1:] and self._spread[j].any()
+        parameters, steps = self.model.parameters, STEP * np.eye(len(self.x))
+        return [
+            [
+                (j, field.at(parameters.natural(self.x + steps[j])))
+                for j in parameters.positions(field.grid.slots[1:])
+                if self._root[j].any()
             ]
-            steps = STEP * np.eye(len(self.x))
-            nudged.append([(j, field.at(model.natural(self.x + steps[j]))) for j in uncertain])
-        return nudged
+            for field in self.fields
+        ]
 
     def targets(self, rows: Rows, term: int | None = None) -> list[Target]:
         """In the order of `fields`. With `term`, the other terms count for nothing."""
@@ -93,26 +94,28 @@ class Latent:
             targets.append(target)
         return targets
 
-    def blocks(self, rows: Rows, term: int | None = None) -> Iterator[Block]:
+    def blocks(self, rows: Rows, term: int | None = None) -> Iterator[RowBlock]:
         model, whole = self.model, self.targets(rows, term)
-        beta, by_error = model.coefficients(self.x), model.coefficient_map @ self._spread[: model.p]
+        beta, by_error = (
+            model.coefficients.beta(self.x),
+            model.coefficients.jacobian @ self._root[: model.p],
+        )
         for part in split([f.grid for f in self.fields], whole, len(rows.offset)):
             targets = [target.take(part) for target in whole]
             sums = np.zeros((len(self._vectors), len(part)))
             for field, target, nudged in zip(self.fields, targets, self._nudged, strict=True):
                 own = cross_rows(field, target, self._vectors)
                 sums += own
-                if field.grid.slot in model.free:  # a variance, whose working scale is its log
-                    j = model.p + model.free.index(field.grid.slot)
-                    sums[2:] += np.outer(self._spread[j], own[0])
+                for j in model.parameters.positions([field.grid.slot]):  # the log of a variance
+                    sums[2:] += np.outer(self._root[j], own[0])
                 for j, moved in nudged:
                     change = cross_rows(moved, target, self._vectors[:1])[0] - own[0]
-                    sums[2:] += np.outer(self._spread[j], change / STEP)
+                    sums[2:] += np.outer(self._root[j], change / STEP)
             if term is None:
                 X = rows.X[part]
                 sums[0] += rows.offset[part] + matmul(beta[None], X.T)[0]
                 sums[2:] += matmul(by_error.T, X.T)
-            yield Block(part, targets, sums[0], sums[0] + sums[1], sums[2:])
+            yield RowBlock(part, targets, sums[0], sums[0] + sums[1], sums[2:])
 
     def moments(self, rows: Rows, term: int | None = None) -> Moments:
         """Of eta, or of the one term's contribution to it."""

@@ -9,7 +9,7 @@ from kronfit.spacetime.fields.grid import Field
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.fields.targets import Target, blocks, cross_matrix, grouped
 from kronfit.spacetime.posterior.latent import Latent
-from kronfit.spacetime.solvers.base import Need
+from kronfit.spacetime.solvers.base import Stopping
 
 PAIRS = 1024
 
@@ -39,7 +39,7 @@ def sum_variances(latent: Latent, rows: Rows, group: Array, amounts: Array) -> A
             )
             weighted = cross * weights
             # Nearly all of the prior variance may cancel, so every digit counts.
-            solved = latent.posterior.solve(weighted, Need(accuracy=1e-13))
+            solved = latent.posterior.solve(weighted, Stopping(accuracy=1e-13))
             variance[part] -= (weighted * (cross - solved)).sum(axis=1)
     return np.maximum(variance, 0.0)
 
@@ -52,12 +52,8 @@ def _with_fitted(field: Field, target: Target, amounts: Array) -> Array:
     """The covariance of one sum with the field at each fitted row."""
     grid = field.grid
     if grid.scattered:
-        own = [d.index for d in grid.dimensions]
-        parts = [
-            amounts[p] @ cross_matrix(field, target.take(p), own)
-            for p in blocks(len(target), grid.rows)
-        ]
-        return np.sum(parts, axis=0) * (1.0 if grid.multiplier is None else grid.multiplier)
+        parts, every = blocks(len(target), grid.rows), slice(None)
+        return np.sum([amounts[p] @ cross_matrix(field, target.take(p), every) for p in parts], 0)
     cells = np.zeros((1, grid.times, grid.section))
     for part in blocks(len(target), max(grid.times, grid.section)):
         some = target.take(part)

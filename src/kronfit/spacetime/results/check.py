@@ -2,25 +2,24 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from kronfit.kernels.radial import Radial, extent, spacing
+from kronfit.kernels.radial import extent, spacing
 from kronfit.linalg.blas import threads_for
-from kronfit.spacetime.estimation.laplace import Laplace, NoMode
-from kronfit.spacetime.estimation.model import Model
+from kronfit.spacetime.estimation.laplace import Laplace
+from kronfit.spacetime.estimation.model import build_model
 from kronfit.spacetime.fields.grid import Dimension
 from kronfit.spacetime.fields.knots import place_knots, spatial_axis
-
-if TYPE_CHECKING:
-    from kronfit.spacetime.results.fit import Fit
+from kronfit.spacetime.results.estimates import Estimates
+from kronfit.spacetime.search.objective import Undefined
 
 NEAR = 4.0  # on the working scale: this close to a bound, a flat parameter counts as on it
-STRAINED = 0.15  # see `Point.strain`; real survey and disease data give less than half of this
-KNOT_SHIFT = 0.5  # in standard errors
+SKEWED = 0.15  # see `Evaluation.skewness`; real survey and disease data give less than half of this
+PEAK_DISTANCE, KNOT_SHIFT = 0.1, 0.5  # in standard errors
 
-_STRAIN = (
+_SKEW = (
     "The random effects' posterior is far from normal, as it is for very sparse counts, so the "
     "variances and the intercept may be badly biased. Pool the rows into larger areas or periods, "
     "or give the variances priors."
@@ -51,18 +50,17 @@ class Checks(tuple[Finding, ...]):
         return "\n".join(f"{'ok  ' if f.ok else 'FAIL'} {f.name}: {f.message}" for f in self)
 
 
-def check(fit: "Fit") -> Checks:
-    gain = fit.optimum.gain
-    settled = gain < (5e-3 if fit.model.solver.exact else 2.0)
-    advice = "" if settled else " Refit with start=fit."
-    findings = [
-        Finding("gradient", settled, f"The last step gained {gain:.1g} in log-likelihood.{advice}")
-    ]
+def check(fit: Estimates) -> Checks:
+    findings = [_gradient(fit)]
     boundary, ridge = _undetermined(fit)
     for name, faults, fine in (
         ("curvature", ridge, "The likelihood curves down in every direction that is free."),
         ("boundary", boundary, "No parameter is at a boundary."),
-        ("laplace", [_STRAIN] * (fit.optimum.strain > STRAINED), "The posterior is near normal."),
+        (
+            "laplace",
+            [_SKEW] * (fit.latent.point.skewness > SKEWED),
+            "The posterior is near normal.",
+        ),
         ("range", list(_ranges(fit)), "The sites can identify every range."),
     ):
         findings += [Finding(name, False, fault) for fault in faults] or [Finding(name, True, fine)]
@@ -71,11 +69,22 @@ def check(fit: "Fit") -> Checks:
     return Checks(findings)
 
 
-def _undetermined(fit: "Fit") -> tuple[list[str], list[str]]:
+def _gradient(fit: Estimates) -> Finding:
+    """The search ends on a step that it does not evaluate, so this looks afresh from there."""
+    model, root, point = fit.model, fit.optimum.root, fit.at_estimates
+    distance = float(np.linalg.norm(point.gradient @ root[len(root) - len(point.x) :]))
+    fine = distance < (PEAK_DISTANCE if model.solver.exact else 1.0)
+    message = (
+        f"By the gradient there, the estimates are {distance:.1g} standard errors from the peak."
+    )
+    return Finding("gradient", fine, message + " Refit with start=fit." * (not fine))
+
+
+def _undetermined(fit: Estimates) -> tuple[list[str], list[str]]:
     model, boundary, ridge, dead = fit.model, [], [], set()
     for j in np.flatnonzero(fit.optimum.undetermined):
-        slot = model.free[j - model.p]
-        p, owner, x = model.parameters[slot], model.owners[slot], fit.optimum.x[j]
+        slot = model.parameters.free[j - model.p]
+        p, owner, x = model.parameters[slot], model.parameters.owners[slot], fit.optimum.x[j]
         below = x < p.scale.working(p.start)
         bound = p.scale.working(p.low if below else p.high)
         if owner in dead:
@@ -86,7 +95,7 @@ def _undetermined(fit: "Fit") -> tuple[list[str], list[str]]:
                 f"The variance of {owner} is at its boundary, 0, so the term's parameters have no "
                 "standard errors. Drop the term, or give the variance a prior."
             )
-        elif abs(x - bound) < NEAR or not fit.optimum.spread[j].any():
+        elif abs(x - bound) < NEAR or not fit.optimum.root[j].any():
             limit = p.scale.natural(-np.inf if below else np.inf)
             edge = "infinity" if limit > 1e300 else f"{limit:g}"
             advice = _advice(p.name, edge, owner == model.family.name)
@@ -95,7 +104,7 @@ def _undetermined(fit: "Fit") -> tuple[list[str], list[str]]:
                 + advice
             )
         else:
-            ridge.append(model.name(slot))
+            ridge.append(model.parameters.name(slot))
     message = (
         f"The likelihood is flat along a combination of {'; '.join(ridge)}, so these have no "
         "standard errors. Hold one of them fixed, give it a prior, or simplify the model."
@@ -115,24 +124,24 @@ def _advice(name: str, edge: str, family: bool) -> str:
     return "Hold it fixed there, or use a simpler kernel."
 
 
-def _ranges(fit: "Fit") -> Iterator[str]:
+def _ranges(fit: Estimates) -> Iterator[str]:
     model = fit.model
     for term, rows, grid in zip(fit.design.terms, fit.rows.terms, model.grids, strict=True):
         for d, factor in zip(grid.dimensions, grid.at(fit.theta).factors, strict=True):
-            slot = d.slots.get("range")
-            if not isinstance(factor.kernel, Radial) or slot not in model.free or d.source is None:
+            slot, distance = d.slots.get("range"), factor.kernel.practical_range(factor.values)
+            if distance is None or slot not in model.parameters.free or d.source is None:
                 continue
-            if fit.optimum.undetermined[model.p + model.free.index(slot)]:
+            if fit.optimum.undetermined[model.parameters.position[slot]]:
                 continue
-            sites, reach = rows.points[d.source], factor.kernel.reach(factor.values)
+            sites = rows.points[d.source]
             near, far = float(np.quantile(spacing(sites), 0.1)), extent(sites)
-            start = f"The correlation of {term.label} falls to 0.1 at distance {reach:.3g}, but "
-            if reach < near:
+            start = f"The correlation of {term.label} falls to 0.1 over {distance:.3g}, but "
+            if distance < near:
                 yield (
                     f"{start}few sites are closer than {near:.3g}, so the range is poorly "
                     "identified. Use iid() for that factor, or give the range a prior."
                 )
-            elif reach > 3 * far:
+            elif distance > 3 * far:
                 yield (
                     f"{start}the sites span only {far:.3g}, so the range and the variance are "
                     "poorly told apart. Predictions are little affected. Add a trend, or give the "
@@ -140,7 +149,7 @@ def _ranges(fit: "Fit") -> Iterator[str]:
                 )
 
 
-def _knots(fit: "Fit") -> Finding:
+def _knots(fit: Estimates) -> Finding:
     """One Newton step with twice the knots or, where that is slow, with half, which moves more."""
     model, others, phrases = fit.model, {}, []
     for term, rows, grid in zip(fit.design.terms, fit.rows.terms, model.grids, strict=True):
@@ -152,20 +161,20 @@ def _knots(fit: "Fit") -> Finding:
             others[term.label] = place_knots(sites, other)
             phrases.append(f"{other:,} knots instead of {count:,}")
     options = replace(model.options, knots=others, reml=False, solver="auto")
-    trial = Model(fit.design, fit.rows, fit.family, options)
+    trial = build_model(fit.design, fit.rows, fit.family, options)
     try:
         with threads_for(trial.solver.order):
             point = Laplace(trial, reml=False).evaluate(fit.optimum.x, fit.optimum.eta, 1e-2)
-    except NoMode:
+    except Undefined:
         return Finding(
             "knots", False, f"With {' and '.join(phrases)} the model has no mode. Raise knots=."
         )
-    spread = fit.optimum.spread
-    step = spread.T @ (point.gradient - (fit.latent.point.gradient if fit.reml else 0.0))
-    each = np.vstack([model.coefficient_map @ spread[: model.p], spread[model.p :]])
+    root = fit.optimum.root
+    step = root.T @ (point.gradient - (fit.latent.point.gradient if fit.reml else 0.0))
+    each = np.vstack([model.coefficients.jacobian @ root[: model.p], root[model.p :]])
     shifts = np.abs(each @ step) / np.maximum(np.linalg.norm(each, axis=1), 1e-300)
     worst = int(shifts.argmax())
-    name = [*fit.design.columns, *map(model.name, model.free)][worst]
+    name = [*fit.design.columns, *map(model.parameters.name, model.parameters.free)][worst]
     fine = bool(shifts[worst] < KNOT_SHIFT)
     return Finding(
         "knots",

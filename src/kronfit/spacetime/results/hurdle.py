@@ -1,19 +1,22 @@
-"""Hurdle (delta) models: whether the response is above zero, and its size where it is."""
+"""Hurdle (delta) models: whether the response is above zero, and then its size (Cragg 1971)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from kronfit.spacetime.estimation.parameters import NotEstimableError
+from kronfit.arguments import one_of
+from kronfit.arrays import Array
+from kronfit.errors import NotEstimableError
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.formula.design import Design
 from kronfit.spacetime.formula.expansion import is_call, summands
 from kronfit.spacetime.formula.syntax import parse
 from kronfit.spacetime.results.check import Checks
-from kronfit.spacetime.results.fit import Fit, Result
+from kronfit.spacetime.results.fit import Fit
+from kronfit.spacetime.results.result import Result
 from kronfit.spacetime.results.summary import Text
 
 
@@ -56,12 +59,28 @@ class HurdleFit(Result):
 
     def __init__(self, presence: Fit, positive: Fit) -> None:
         self.parts, self.reml = Parts(presence, positive), presence.reml
-        self.name = f"delta_{positive.family.name}"
         self.solver = ", ".join(dict.fromkeys(fit.solver for fit in self.parts))
 
     @property
-    def _parts(self) -> Sequence[Fit]:
+    def _factors(self) -> Sequence[Fit]:
         return self.parts
+
+    @property
+    def family_name(self) -> str:
+        return f"delta_{self.parts.positive.family.name}"
+
+    @property
+    def observed(self) -> Array:
+        y = self.parts.presence.observed.copy()
+        y[y > 0] = self.parts.positive.observed
+        return y
+
+    def named_part(self, name: str | None) -> Fit:
+        one_of("part", name or "positive", Parts._fields)
+        return self.parts[name != "presence"]
+
+    def transformed(self, change: Callable[[Fit], Fit]) -> "HurdleFit":
+        return HurdleFit(*map(change, self.parts))
 
     def _stacked(self, name: str) -> pd.DataFrame:
         tables = {part: getattr(fit, name) for part, fit in self.parts._asdict().items()}
@@ -81,14 +100,13 @@ class HurdleFit(Result):
         )
 
     def summary(self) -> Text:
-        head = f"Hurdle model {self.name}: log-likelihood {self.loglik:.3f}; AIC {self.aic:.1f}"
+        figures = f"log-likelihood {self.loglik:.3f}; AIC {self.aic:.1f}"
+        head = f"Hurdle model {self.family_name}: {figures}"
         return Text("\n\n".join([head, *(f"Part: {f.part}\n{f.summary()}" for f in self.parts)]))
 
     def to_dict(self) -> dict[str, Any]:
         parts = {part: fit.to_dict() for part, fit in self.parts._asdict().items()}
-        names = "reml", "solver", "n_obs", "loglik", "loglik_error", "aic"
-        return {name: getattr(self, name) for name in names} | {
-            "family": self.name,
+        return self._figures() | {
             "coef": {part: own["coef"] for part, own in parts.items()},
             "params": [
                 {"part": part} | row for part, own in parts.items() for row in own["params"]

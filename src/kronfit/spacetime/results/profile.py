@@ -1,8 +1,8 @@
-"""Profile-likelihood intervals, by refitting with one parameter held."""
+"""Profile-likelihood intervals, by refitting with one parameter held (Bates and Watts 1988)."""
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,17 +10,14 @@ import pandas as pd
 from kronfit.errors import ConvergenceError, InputError
 from kronfit.kernels.parameter import Parameter, Real
 from kronfit.progress import progress
-from kronfit.spacetime.results.predict import z_value
-
-if TYPE_CHECKING:
-    from kronfit.spacetime.results.fit import Fit
+from kronfit.spacetime.results.estimates import Estimates, z_value
 
 
-def profile(fit: "Fit", names: Sequence[Any], level: float) -> pd.DataFrame:
+def profile(fit: Estimates, names: Sequence[Any], level: float) -> pd.DataFrame:
     model, z, found = fit.model, z_value(level), {}
     if not model.solver.exact:
         raise InputError("A profile needs an exact solver: Monte Carlo error would blur its ends.")
-    names = names or [model.name(slot) for slot in model.free]
+    names = names or [model.parameters.name(slot) for slot in model.parameters.free]
     with progress("Profiling", len(names)) as report:
         for key in names:
             line = _Profile(fit, key)
@@ -30,7 +27,7 @@ def profile(fit: "Fit", names: Sequence[Any], level: float) -> pd.DataFrame:
 
 
 class _Profile:
-    def __init__(self, fit: "Fit", key: Any) -> None:
+    def __init__(self, fit: Estimates, key: Any) -> None:
         model, self.fit, self.prior = fit.model, fit, None
         if key in fit.design.columns:
             if fit.reml:
@@ -39,15 +36,15 @@ class _Profile:
             self.parameter = Parameter(key, Real(), self.estimate, -math.inf, math.inf)
             held = key in model.options.fixed
         else:
-            slot = model.find_one(key)
+            slot = model.parameters.find_one(key)
             self.name, self.estimate, self.parameter = (
-                model.name(slot),
+                model.parameters.name(slot),
                 fit.theta[slot],
                 model.parameters[slot],
             )
-            self.prior, held = model.priors.get(slot), slot in model.held
+            self.prior, held = model.parameters.priors.get(slot), slot in model.parameters.held
             if not held:
-                se = np.linalg.norm(fit.optimum.spread[model.p + model.free.index(slot)])
+                se = np.linalg.norm(fit.optimum.root[model.parameters.position[slot]])
                 self.se = min(se, 1.0) or 1.0
         if held:
             raise InputError(f"{self.name} is held fixed, so it has no profile.")
@@ -57,7 +54,7 @@ class _Profile:
         scale, sign = self.parameter.scale, math.copysign(1.0, z)
         centre = scale.working(self.estimate)
         limit = abs(scale.working(self.parameter.high if z > 0 else self.parameter.low) - centre)
-        top = self.fit.loglik + self.fit.optimum.log_prior
+        top = self.fit.optimum.loglik + self.fit.optimum.log_prior
         (inside, low), (outside, high) = (0.0, 0.0), (math.inf, math.inf)
         distance, last = min(abs(z) * self.se, limit), self.fit
         for _ in range(60):
@@ -65,7 +62,7 @@ class _Profile:
             fixed = {**self.fit.model.options.fixed, self.name: scale.natural(x)}
             last = last.refit(errors=False, fixed=fixed)
             value = (
-                last.loglik
+                last.optimum.loglik
                 + last.optimum.log_prior
                 + (self.prior.log_density(x) if self.prior else 0)
             )

@@ -5,29 +5,25 @@ depend on how the search is parameterised. Restoring reads the data again and ch
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from kronfit.errors import InputError
-from kronfit.linalg.blas import threads_for
-from kronfit.spacetime.estimation.laplace import Laplace, NoMode
-from kronfit.spacetime.estimation.model import Model, Options
+from kronfit.spacetime.estimation.model import Options, build_model
+from kronfit.spacetime.estimation.optimum import Optimum
 from kronfit.spacetime.families import get_family
 from kronfit.spacetime.formula.stored import design_state, restore_design
-from kronfit.spacetime.results.fit import Fit, Result
+from kronfit.spacetime.results.fit import Fit
 from kronfit.spacetime.results.hurdle import HurdleFit, Parts, rows_of
-from kronfit.spacetime.search.scoring import Optimum, Step
+from kronfit.spacetime.search.objective import Step
 
 
-def to_state(fit: Result) -> dict[str, Any]:
+def to_state(fit: Fit | HurdleFit) -> dict[str, Any]:
     """A nested dict whose leaves are JSON values, arrays and data frames."""
     if isinstance(fit, HurdleFit):
         return {"parts": {part.part: to_state(part) for part in fit.parts}}
-    assert isinstance(fit, Fit)
     model, design, optimum = fit.model, fit.design, fit.optimum
-    spread = optimum.spread
     return design_state(design) | {
         "family": fit.family.name,
         "link": fit.family.link,
@@ -40,9 +36,11 @@ def to_state(fit: Result) -> dict[str, Any]:
         "knots": dict(model.knots),
         "seed": model.options.seed,
         "coefficients": dict(zip(design.columns, fit.beta.tolist(), strict=True)),
-        "parameters": {model.name(k): float(fit.theta[k]) for k in model.free},
-        "coefficient_spread": model.coefficient_map @ spread[: model.p],
-        "parameter_spread": model.slopes(optimum.x)[:, None] * spread[model.p :],
+        "parameters": {
+            model.parameters.name(k): float(fit.theta[k]) for k in model.parameters.free
+        },
+        "coefficient_spread": fit.coefficient_root,
+        "parameter_spread": model.parameters.slopes(optimum.x)[:, None] * optimum.root[model.p :],
         "undetermined": optimum.undetermined[model.p :],
         "eta": optimum.eta,
         "loglik": optimum.loglik,
@@ -71,21 +69,21 @@ def from_state(state: Mapping[str, Any], objects: Any = None) -> Fit | HurdleFit
 def _restore(state: Mapping[str, Any], objects: Any) -> Fit:
     design, rows = restore_design(state, objects)
     family, part = get_family(state["family"], state["link"]), state["part"]
-    options = Options(
-        **{name: state[name] for name in ("reml", "solver", "fixed", "priors", "knots", "seed")}
-    )
-    model = Model(design, rows_of(part, design, rows), family, options)
     # Answers come from the solver that made the fit. A refit chooses anew, unless it was forced.
-    model.options = replace(options, solver=options.solver if state.get("forced") else "auto")
+    options = Options(
+        solver=state["solver"] if state.get("forced") else "auto",
+        **{name: state[name] for name in ("reml", "fixed", "priors", "knots", "seed")},
+    )
+    model = build_model(design, rows_of(part, design, rows), family, options, state["solver"])
 
     parameters, order = state["parameters"], list(state["parameters"])
-    position = [order.index(model.name(slot)) for slot in model.free]
-    theta = {slot: float(parameters[model.name(slot)]) for slot in model.free}
+    position = [order.index(model.parameters.name(slot)) for slot in model.parameters.free]
+    theta = {slot: float(parameters[model.parameters.name(slot)]) for slot in model.parameters.free}
     x = model.working(
         theta, np.array([state["coefficients"][name] for name in design.columns], float)
     )
-    by_parameter = state["parameter_spread"][position] / model.slopes(x)[:, None]
-    spread = np.vstack([model.on_basis(state["coefficient_spread"]), by_parameter])
+    by_parameter = state["parameter_spread"][position] / model.parameters.slopes(x)[:, None]
+    root = np.vstack([model.coefficients.working(state["coefficient_spread"]), by_parameter])
     undetermined = np.r_[np.zeros(model.p, bool), state["undetermined"][position].astype(bool)]
     loglik, prior, error, gain = (
         float(state[k]) for k in ("loglik", "log_prior", "loglik_error", "gain")
@@ -94,23 +92,16 @@ def _restore(state: Mapping[str, Any], objects: Any) -> Fit:
         state["eta"].astype(float).reshape(model.n),
         [Step(*row) for row in state["trace"].tolist()],
     )
-    if not all(np.isfinite(values).all() for values in (x, spread, eta, [loglik, prior, error])):
+    if not all(np.isfinite(values).all() for values in (x, root, eta, [loglik, prior, error])):
         raise InputError("The saved fit is damaged: it holds values that are not finite.")
-    fit = Fit(model, Optimum(x, loglik, prior, error, spread, undetermined, gain, eta, trace), part)
+    fit = Fit(model, Optimum(x, loglik, prior, error, root, undetermined, gain, eta, trace), part)
     _verify(fit)
-    fit.optimum = replace(fit.optimum, strain=fit.latent.point.strain)
     return fit
 
 
 def _verify(fit: Fit) -> None:
     model, optimum = fit.model, fit.optimum
-    try:
-        point = fit.latent.point
-        if fit.reml:
-            with threads_for(model.solver.order):
-                point = Laplace(model, reml=True).evaluate(optimum.x[model.p :], optimum.eta, 1e-3)
-    except np.linalg.LinAlgError as error:
-        raise NoMode from error
+    point = fit.at_estimates
     found = point.value - point.log_prior
     slack = 5e-3 + 1e-8 * abs(found) + (0 if model.solver.exact else 1 + 8 * point.error)
     if not abs(found - optimum.loglik) <= slack:

@@ -3,10 +3,9 @@
 import math
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from kronfit.spacetime.results.fit import Fit
+from kronfit.spacetime.results.check import Checks
+from kronfit.spacetime.results.estimates import Estimates
 
 HEADER = ("estimate", "se", "lower", "upper")
 
@@ -18,17 +17,17 @@ class Text(str):
         return str(self)
 
 
-def summarise(fit: "Fit") -> Text:
-    model = fit.model
+def summarise(fit: Estimates, checks: Checks) -> Text:
+    model, loglik, noise = fit.model, fit.optimum.loglik, fit.optimum.error
     method = "REML" if fit.reml else "maximum likelihood"
-    method += " with priors" * bool(model.priors)
+    method += " with priors" * bool(model.parameters.priors)
     method += ", Laplace approximation" * (bool(model.grids) and not fit.family.quadratic)
-    error = f" (Monte Carlo error {fit.loglik_error:.2g})" if fit.loglik_error else ""
+    error = f" (Monte Carlo error {noise:.2g})" if noise else ""
     lines = [
         fit.formula,
         f"Family {fit.family.name}, {fit.family.link} link; {method}",
-        f"{fit.n_obs:,} rows; solver {fit.solver}",
-        f"Log-likelihood {fit.loglik:.3f}{error}; AIC {fit.aic:.1f}",
+        f"{model.n:,} rows; solver {fit.solver}",
+        f"Log-likelihood {loglik:.3f}{error}; AIC {2 * (len(fit.optimum.x) - loglik):.1f}",
     ]
     names = [*fit.design.columns, *(p.name for p in model.parameters), "Coefficients"]
     width = max(map(len, names)) + 2
@@ -39,9 +38,11 @@ def summarise(fit: "Fit") -> Text:
         if term != owner:
             lines += ["", owner := term]
             lines += [f"  ({phrase})" for phrase in _described(fit, term)]
-        lines.append(_row(name, values, width, "fixed" if slot in model.held else "see below"))
+        lines.append(
+            _row(name, values, width, "fixed" if slot in model.parameters.held else "see below")
+        )
     notes = ["Intervals are 95%.", *fit.design.notes]
-    notes += [f"CHECK {finding.name}: {finding.message}" for finding in fit.check().failures]
+    notes += [f"CHECK {finding.name}: {finding.message}" for finding in checks.failures]
     wrapped = (textwrap.fill(note, 100, subsequent_indent="  ") for note in notes)
     return Text("\n".join([*lines, "", *wrapped]))
 
@@ -52,7 +53,7 @@ def _row(name: str, values: Sequence[float], width: int, why_not: str) -> str:
     return text + f"  ({why_not})" * (len(shown) == 1)
 
 
-def _described(fit: "Fit", label: str) -> Iterator[str]:
+def _described(fit: Estimates, label: str) -> Iterator[str]:
     if label not in fit.terms:
         return
     k = fit.terms.index(label)

@@ -7,8 +7,7 @@ import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.linalg.symmetric import root
-
-FLAT = 2e-3  # curvature below which the data say nothing: a standard error of 22 on a log scale
+from kronfit.spacetime.search.objective import Settings
 
 
 def _positive(matrix: Array) -> Array:
@@ -36,8 +35,8 @@ def boxed_step(curvature: Array, gradient: Array, low: Array, high: Array) -> Ar
     free = ~(((low >= 0) & (gradient <= 0)) | ((high <= 0) & (gradient >= 0)))
     while free.any():
         move = np.zeros_like(step)
-        pull = (gradient - curvature @ step) / scale
-        move[free] = np.linalg.solve(unit[np.ix_(free, free)], pull[free]) / scale[free]
+        slope = (gradient - curvature @ step) / scale
+        move[free] = np.linalg.solve(unit[np.ix_(free, free)], slope[free]) / scale[free]
         room = np.full(len(step), np.inf)
         np.divide(np.where(move > 0, high, low) - step, move, out=room, where=move != 0)
         first = room.argmin()
@@ -56,9 +55,9 @@ class Peak(NamedTuple):
     saddle: Array | None
 
 
-def examine(curvature: Array, p: int, at_bound: Array, noise: float) -> Peak:
+def examine(curvature: Array, p: int, at_bound: Array, settings: Settings) -> Peak:
     """Invert what is firm. The first p coordinates are coefficients, which always are."""
-    loose = at_bound | (np.abs(curvature.diagonal()) < FLAT)
+    loose = at_bound | (np.abs(curvature.diagonal()) < settings.flat)
     loose[:p] = False
     inside = np.flatnonzero(~loose)
     block, covariance = curvature[np.ix_(inside, inside)], np.zeros_like(curvature)
@@ -70,18 +69,21 @@ def examine(curvature: Array, p: int, at_bound: Array, noise: float) -> Peak:
     # Flat directions are judged among the parameters, with the coefficients profiled out.
     given = (vectors / values) @ vectors.T
     values, vectors = np.linalg.eigh(block[p:, p:] - block[p:, :p] @ given @ block[:p, p:])
-    directions, firm = np.vstack([-given @ block[:p, p:] @ vectors, vectors]), values >= FLAT
-    spread = directions[:, firm] / np.sqrt(values[firm])
-    covariance[np.ix_(inside, inside)] = spread @ spread.T
+    directions, firm = (
+        np.vstack([-given @ block[:p, p:] @ vectors, vectors]),
+        values >= settings.flat,
+    )
+    half = directions[:, firm] / np.sqrt(values[firm])
+    covariance[np.ix_(inside, inside)] = half @ half.T
     covariance[:p, :p] += given
     loose[inside[p:]] = (vectors[:, ~firm] ** 2).sum(axis=1) > 0.01
-    if not len(values) or values[0] > -noise:
+    if not len(values) or values[0] > -settings.saddle:
         return Peak(covariance, loose, None)
     saddle[inside] = directions[:, 0]
     return Peak(covariance, loose, saddle)
 
 
-def spread_of(covariance: Array) -> Array:
+def covariance_root(covariance: Array) -> Array:
     """A square root, accurate in each row whatever the sizes of the others."""
     scale = np.sqrt(covariance.diagonal())
     if not scale.any():

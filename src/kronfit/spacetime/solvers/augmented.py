@@ -1,4 +1,4 @@
-"""Further small terms on top of any solver, by block solves with it.
+"""Further small terms on top of any solver, by block solves with it (Woodbury's identity).
 
 With Z the small terms' columns, R R' their prior covariance, J = Z - V W Z and
 C = I + R' Z' W J R, the log-determinant gains log det C and V gains J R C^-1 R' J'.
@@ -17,11 +17,11 @@ from kronfit.spacetime.fields.grid import Field, Grid
 from kronfit.spacetime.fields.targets import (
     Target,
     blocks,
-    cross_matrix,
+    cross_grid,
     cross_rows,
     prior_variance,
 )
-from kronfit.spacetime.solvers.base import PLAIN, Cost, Need, Posterior, Solver, Sweep, seconds
+from kronfit.spacetime.solvers.base import PLAIN, Cost, Posterior, Solver, Stopping, Sweep, seconds
 
 
 class NoField(Solver, Posterior):
@@ -32,13 +32,13 @@ class NoField(Solver, Posterior):
     def __init__(self, weights: Array | None = None) -> None:
         self.weights = np.zeros(0) if weights is None else weights
 
-    def condition(self, theta: Array, weights: Array) -> Posterior:
+    def condition(self, theta: Array, weights: Array, rough: bool = False) -> Posterior:
         return NoField(weights)
 
     def logdet(self) -> float:
         return 0.0
 
-    def solve(self, block: Array, need: Need = PLAIN) -> Array:
+    def solve(self, block: Array, stopping: Stopping = PLAIN) -> Array:
         return np.zeros_like(block)
 
     def sweep(self, parameters: int) -> Sweep:
@@ -65,7 +65,7 @@ class Augmented(Solver):
             seconds(r * (2 * r * rows + 10 * r**2 + products), entries), 48 * r * (rows + r)
         )
 
-    def condition(self, theta: Array, weights: Array) -> Posterior:
+    def condition(self, theta: Array, weights: Array, rough: bool = False) -> Posterior:
         fields = [grid.at(theta) for grid in self.small]
         return SmallTerms(self.main.condition(theta, weights), self.columns, fields)
 
@@ -75,13 +75,14 @@ class LowRank(Posterior):
 
     def __init__(self, base: Posterior, columns: Array) -> None:
         self.base, self.weights, self.fields = base, base.weights, base.fields
-        self._moved = columns - base.solve(columns * self.weights, Need("columns", 1e-9))
+        self.rough = base.rough
+        self._moved = columns - base.solve(columns * self.weights, Stopping("columns", 1e-9))
         self._information = self._project(columns, self._moved * self.weights)
-        system, spread = self._system()
+        system, half_prior = self._system()
         lower = cholesky(system)
         self._logdet = 2 * float(np.log(lower.diagonal()).sum())
         #: The posterior covariance of the columns' coefficients is half' half.
-        self.half = matmul(invert_triangle(lower), spread.T)
+        self.half = matmul(invert_triangle(lower), half_prior.T)
         self._gain = matmul(self.half, self._moved)
 
     def _project(self, columns: Array, block: Array) -> Array:
@@ -100,8 +101,8 @@ class LowRank(Posterior):
         """The columns' coefficients within `solve(block)`."""
         return matmul(matmul(block, self._gain.T), self.half)
 
-    def solve(self, block: Array, need: Need = PLAIN) -> Array:
-        return self.base.solve(block, need) + matmul(matmul(block, self._gain.T), self._gain)
+    def solve(self, block: Array, stopping: Stopping = PLAIN) -> Array:
+        return self.base.solve(block, stopping) + matmul(matmul(block, self._gain.T), self._gain)
 
     def sweep(self, parameters: int) -> Sweep:
         variances, gradient = self.base.sweep(parameters)
@@ -131,9 +132,9 @@ class SmallTerms(LowRank):
         return np.hstack([field.grid.projection.scatter(block) for field in self._small])
 
     def _system(self) -> tuple[Array, Array]:
-        spread = block_diag(*(root(field.covariance()) for field in self._small))
-        system = matmul(spread.T, matmul(self._information, spread))
-        return system + np.eye(len(system)), spread
+        half_prior = block_diag(*(root(field.covariance()) for field in self._small))
+        system = matmul(half_prior.T, matmul(self._information, half_prior))
+        return system + np.eye(len(system)), half_prior
 
     def sweep(self, parameters: int) -> Sweep:
         sweep, start = super().sweep(parameters), 0
@@ -153,12 +154,8 @@ class SmallTerms(LowRank):
         response = self._moved * self.weights
         for part in blocks(len(variance), len(response) / 2):
             through = np.sum([cross_rows(f, t.take(part), response) for f, t in main], axis=0)
-            own = np.hstack([cross_matrix(f, t.take(part), _cells(f.grid)) for f, t in small]).T
+            own = np.hstack([cross_grid(f, t.take(part)) for f, t in small]).T
             total = through + matmul(self._information, own)
             variance[part] -= (own * (through + total)).sum(axis=0)
             variance[part] += (matmul(self.half, total) ** 2).sum(axis=0)
         return variance
-
-
-def _cells(grid: Grid) -> Sequence[Array]:
-    return np.unravel_index(np.arange(grid.size), grid.shape)

@@ -23,8 +23,8 @@ class Sweep(NamedTuple):
     gradient: Array
 
 
-class Need(NamedTuple):
-    """What the caller of a solve needs. Only an iterative solver looks at it.
+class Stopping(NamedTuple):
+    """When an iterative solve may stop. The exact solvers ignore it.
 
     It starts from the last answer to the same `key`. It stops when each residual is `accuracy`
     times its right-hand side, or `reduction` times what it was at the start. The default accuracy
@@ -36,7 +36,7 @@ class Need(NamedTuple):
     reduction: float = 0.0
 
 
-PLAIN = Need()
+PLAIN = Stopping()
 
 
 class Posterior(ABC):
@@ -47,6 +47,8 @@ class Posterior(ABC):
 
     fields: Sequence[Field]
     weights: Array
+    #: Whether accuracy was traded for time, by single precision or by fewer probes.
+    rough = False
 
     @abstractmethod
     def logdet(self) -> float:
@@ -57,7 +59,7 @@ class Posterior(ABC):
         return 0.0
 
     @abstractmethod
-    def solve(self, block: Array, need: Need = PLAIN) -> Array:
+    def solve(self, block: Array, stopping: Stopping = PLAIN) -> Array:
         """V b for each vector b."""
 
     @abstractmethod
@@ -92,15 +94,13 @@ class Solver(ABC):
     name: str
     grids: Sequence[Grid]
     exact = True
+    can_be_rough = False
     #: The order of the matrices that take the time, which decides whether threads help.
     order: int = 0
 
     @abstractmethod
-    def condition(self, theta: Array, weights: Array) -> Posterior: ...
-
-    def hurry(self, rough: bool) -> bool:
-        """Allow later posteriors a larger error, to save time. Returns whether that does."""
-        return False
+    def condition(self, theta: Array, weights: Array, rough: bool = False) -> Posterior:
+        """`rough` allows a larger error, if that saves time."""
 
 
 def noise_of(weights: Array, variance: float) -> Array:

@@ -1,8 +1,8 @@
 """The one place that chooses a solver, by predicted time and memory."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,9 +16,9 @@ from kronfit.spacetime.solvers.base import Cost, Solver
 from kronfit.spacetime.solvers.dense import Dense, distinct_cells
 from kronfit.spacetime.solvers.iterative import Iterative
 from kronfit.spacetime.solvers.markov import Markov
+from kronfit.spacetime.solvers.remainder import WithRemainder
 from kronfit.spacetime.solvers.sparse import Sparse, strips_of
 from kronfit.spacetime.solvers.spectral import Spectral, product_scales
-from kronfit.spacetime.solvers.unresolved import Unresolved
 from kronfit.text import option
 
 SOLVERS = ("auto", "spectral", "markov", "sparse", "dense", "iterative")
@@ -32,15 +32,13 @@ _NEEDS = {
 }
 
 
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(NamedTuple):
     name: str
     cost: Cost
     build: Callable[[], Solver]
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     """`weights` are the rows' weights up to a constant, if that holds throughout the fit."""
 
     grids: Sequence[Grid]
@@ -59,7 +57,7 @@ class Job:
             ),
             *self._structured(max(grids, key=lambda grid: grid.size)),
         ]
-        if not any(grid.interpolated for grid in grids):
+        if not any(grid.approximate for grid in grids):
             # Counting the distinct cells takes a sort, which is not worth it where they are many.
             hopeless = rows > 1e5 and max(g.size for g in grids) > 1e5
             cells = rows if hopeless else len(distinct_cells(grids, rows)[0])
@@ -82,7 +80,7 @@ class Job:
             main = largest.led_by(axis.source)
             partners = {grid: led for grid in others if (led := _aligned(grid, main))}
             separable = [grid for grid, led in partners.items() if led.section > 1]
-            for stacked in ([], separable, list(partners)):
+            for stacked in dict.fromkeys([(), tuple(separable), tuple(partners)]):
                 states = [main, *(partners[grid] for grid in stacked)]
                 small = [grid for grid in others if grid not in stacked]
                 cost = Markov.cost(states, self.columns + sum(grid.size for grid in small))
@@ -141,7 +139,9 @@ def choose(job: Job, wanted: str) -> Solver:
         or "Use fewer distinct sites or times (round them), fewer knots, or fewer terms.",
     )
     solver = chosen.build()
-    return Unresolved(solver) if any(grid.interpolated for grid in job.grids) else solver
+    return (
+        WithRemainder(solver, job.grids) if any(grid.approximate for grid in job.grids) else solver
+    )
 
 
 def knot_counts(job: Job, wanted: str) -> list[int | None]:
@@ -172,7 +172,7 @@ def knot_counts(job: Job, wanted: str) -> list[int | None]:
 
 def exact_logdet(job: Job) -> Callable[[Array, Array], float] | None:
     """For the iterative solver's last word: one Markov pass, if that costs a few of its steps."""
-    if len(job.grids) > 1 or job.grids[0].interpolated:
+    if len(job.grids) > 1 or not job.grids[0].direct:
         return None
     one_pass = Markov.cost(job.grids, 0).seconds / 5
     if one_pass > 4 * Iterative.cost(job.grids, job.columns).seconds:

@@ -13,9 +13,9 @@ from kronfit.spacetime.fields.targets import Target, blocks, cross_matrix, prior
 from kronfit.spacetime.solvers.base import (
     PLAIN,
     Cost,
-    Need,
     Posterior,
     Solver,
+    Stopping,
     Sweep,
     filtered_diagonal,
     noise_of,
@@ -58,19 +58,21 @@ class Dense(Solver):
     def _slopes(self, field: Field) -> dict[int, Array]:
         grid = field.grid
 
-        def spread(axis: int, matrix: Array) -> Array:
-            index = grid.dimensions[axis].index[self.first]
-            if np.array_equal(index, np.arange(len(matrix))):
+        def expand(axis: int, matrix: Array) -> Array:
+            d, rows = grid.dimensions[axis], self.first
+            if d.loadings is not None:
+                return d.at_rows(d.at_rows(matrix, rows).T, rows)
+            if np.array_equal(d.index[rows], np.arange(len(matrix))):
                 return matrix
-            return matrix.take(index, axis=1).take(index, axis=0)
+            return d.at_rows(matrix, rows).take(d.index[rows], axis=0)
 
-        slopes = dict(field.matrices(0, np.multiply, spread))
+        slopes = dict(field.matrices(0, np.multiply, expand))
         if grid.multiplier is None:
             return slopes
         scale = grid.multiplier[self.first]
         return {slot: slope * scale * scale[:, None] for slot, slope in slopes.items()}
 
-    def condition(self, theta: Array, weights: Array) -> Posterior:
+    def condition(self, theta: Array, weights: Array, rough: bool = False) -> Posterior:
         fields = [grid.at(theta) for grid in self.grids]
         if list(self._priors) != fields:
             self._priors = {f: self._priors[f] for f in fields if f in self._priors}
@@ -111,7 +113,7 @@ class DensePosterior(Posterior):
     def logdet(self) -> float:
         return self._logdet
 
-    def solve(self, block: Array, need: Need = PLAIN) -> Array:
+    def solve(self, block: Array, stopping: Stopping = PLAIN) -> Array:
         x = matmul(self._cells.scatter(block), self._prior)
         if self._lower is None:
             x = matmul(x, self._inverse)
@@ -143,11 +145,6 @@ class DensePosterior(Posterior):
         pairs = list(zip(self.fields, targets, strict=True))
         variance = np.sum([prior_variance(*pair) for pair in pairs], axis=0)
         for part in blocks(len(variance), len(self._first)):
-            cross = np.sum([self._cross(f, target.take(part)) for f, target in pairs], axis=0)
+            cross = np.sum([cross_matrix(f, t.take(part), self._first) for f, t in pairs], axis=0)
             variance[part] -= np.einsum("ij,ij->i", matmul(cross, self._inverse), cross)
         return variance
-
-    def _cross(self, field: Field, target: Target) -> Array:
-        grid = field.grid
-        cross = cross_matrix(field, target, [d.index[self._first] for d in grid.dimensions])
-        return cross if grid.multiplier is None else cross * grid.multiplier[self._first]

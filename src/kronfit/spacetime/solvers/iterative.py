@@ -3,6 +3,7 @@
 Each term is whitened by its exact posterior under the closest product weights D (see `modes`).
 That leaves M = I + R' (A' W A - D) R, whose spectrum is narrow. Every estimate is the exact value
 under D plus a Monte Carlo correction in M - I, from probes that stay fixed during the fit.
+The log-determinant is that of Ubaru, Chen and Saad (2017).
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,7 @@ from kronfit.linalg.blas import inner
 from kronfit.linalg.krylov import conjugate_gradients, inverse_root
 from kronfit.spacetime.fields.grid import Grid
 from kronfit.spacetime.fields.targets import Target, blocks, cross_cells, prior_variance
-from kronfit.spacetime.solvers.base import PLAIN, Cost, Need, Posterior, Solver, Sweep, seconds
+from kronfit.spacetime.solvers.base import PLAIN, Cost, Posterior, Solver, Stopping, Sweep, seconds
 from kronfit.spacetime.solvers.modes import Modes, margins
 from kronfit.spacetime.solvers.spectral import Spectral
 
@@ -41,12 +42,10 @@ class Iterative(Solver):
         self.dtype = np.float32 if self.size >= SINGLE_FROM else np.float64
         self.solutions: dict[str, list[Array]] = {}
         self._scales: dict[tuple[int, int], Array] = {}
-        self.hurry(False)
-
-    def hurry(self, rough: bool) -> bool:
+        # The number of probes in a full evaluation, and in a rough one.
         full = probe_count(self.size)
-        self.probes = int(np.clip(2e5 / self.size, 2, full)) if rough else full
-        return self.probes < full
+        self.probes = full, int(np.clip(2e5 / self.size, 2, full))
+        self.can_be_rough = self.probes[1] < full
 
     @staticmethod
     def cost(grids: Sequence[Grid], columns: int) -> Cost:
@@ -56,16 +55,14 @@ class Iterative(Solver):
         memory = sum(part.memory for part in parts) + 8 * cells * (20 + 3 * columns) + 4e8
         return Cost(sum(part.seconds for part in parts) + seconds(calls=2e4), memory)
 
-    def condition(self, theta: Array, weights: Array) -> Posterior:
+    def condition(self, theta: Array, weights: Array, rough: bool = False) -> Posterior:
         modes = []
         for k, grid in enumerate(self.grids):
-            cells = grid.projection.squared.scatter(weights[None]).reshape(grid.shape)
-            if grid.interpolated:
-                cells = grid.projection.scatter(weights[None]).reshape(grid.shape)
+            cells = grid.projection.lumped(weights).reshape(grid.shape)
             by_time, *profiles = margins(np.maximum(cells, 0.0))
             scales = [self._scale((k, j), profile) for j, profile in enumerate(profiles)]
             modes.append(Modes(grid.at(theta), by_time, scales, floor=1e-12))
-        return IterativePosterior(self, modes, weights)
+        return IterativePosterior(self, modes, weights, rough and self.can_be_rough)
 
     def _scale(self, key: tuple[int, int], profile: Array) -> Array:
         """The last scale while it is close, so that its eigenvectors stay of use."""
@@ -76,15 +73,17 @@ class Iterative(Solver):
 
 
 class IterativePosterior(Posterior):
-    def __init__(self, solver: Iterative, modes: Sequence[Modes], weights: Array) -> None:
+    def __init__(
+        self, solver: Iterative, modes: Sequence[Modes], weights: Array, rough: bool
+    ) -> None:
         self._solver, self._modes, self.weights = solver, modes, weights
         self.fields = [m.field for m in modes]
-        self._count = solver.probes
+        self.rough, self._count = rough, solver.probes[rough]
         self._ends = np.cumsum([grid.size for grid in solver.grids])[:-1]
         self._projections = [grid.projection for grid in solver.grids]
         self._fitted = [m.weights() for m in modes]
         self._excess: dict[Any, Array] = {}
-        if len(modes) == 1 and not solver.grids[0].interpolated:
+        if len(modes) == 1 and len(self._projections[0].index) == 1:
             cells = self._projections[0].squared.scatter(weights[None])
             excess = cells.reshape(self._fitted[0].shape) - self._fitted[0]
             self._excess = {np.dtype(t): excess.astype(t) for t in (float, solver.dtype)}
@@ -114,23 +113,23 @@ class IterativePosterior(Posterior):
         result += z
         return result
 
-    def solve(self, block: Array, need: Need = PLAIN) -> Array:
-        solver, result, accuracy = self._solver, np.empty_like(block), need.accuracy
+    def solve(self, block: Array, stopping: Stopping = PLAIN) -> Array:
+        solver, result, accuracy = self._solver, np.empty_like(block), stopping.accuracy
         if accuracy is None:
             signal = sum(m.values.max() * m.by_time.sum() for m in self._modes)
             accuracy = float(np.clip(0.03 / (1 + signal), 1e-12, 1e-5))
         for part in blocks(len(block), solver.size):
-            key = f"{need.key} {len(block)} {part.start}"
+            key = f"{stopping.key} {len(block)} {part.start}"
             rhs = self._whiten([p.scatter(block[part]) for p in self._projections])
             goal = np.broadcast_to(accuracy, len(block))[part] * _norms(rhs)
             z, residual = np.zeros_like(rhs), rhs
-            if need.key and key in solver.solutions:
+            if stopping.key and key in solver.solutions:
                 pairs = zip(self._modes, solver.solutions.pop(key), strict=True)
                 z = _join([m.uncolour(x) for m, x in pairs])
                 residual = rhs - self._apply(z)
                 worse = _norms(residual) > _norms(rhs)
                 z[worse], residual[worse] = 0.0, rhs[worse]
-            goal = np.maximum(goal, need.reduction * _norms(residual))
+            goal = np.maximum(goal, stopping.reduction * _norms(residual))
             floor = 1e-5 if solver.dtype == np.float32 else 1e-12
             for _ in range(10):  # refinement, since the steps may be in single precision
                 size = np.maximum(_norms(residual), 1e-300)
@@ -141,7 +140,7 @@ class IterativePosterior(Posterior):
                     break
                 residual = rhs - self._apply(z)
             cells = self._colour(z)
-            if need.key:
+            if stopping.key:
                 solver.solutions[key] = cells
             result[part] = self._rows(cells)
         return result
@@ -171,7 +170,7 @@ class IterativePosterior(Posterior):
             excess, coloured = run.solution - z, self._colour(z)
             plain = self._rows(coloured)
             variances += np.einsum("kn,kn->n", self._rows(self._colour(excess)), plain) / count
-            if not self._excess:  # under D the terms and the knots are not independent by row
+            if not self._excess:  # under D a row's several cells are not independent
                 variances += np.einsum("kn,kn->n", plain, plain) / count
                 for p, x in zip(self._projections, coloured, strict=True):
                     variances -= p.squared.gather(np.einsum("kts,kts->ts", x, x)[None])[0] / count

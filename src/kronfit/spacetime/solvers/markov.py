@@ -1,6 +1,7 @@
 """A Kalman filter and smoother along a Markov axis: exact for any weights, in O(T S^3).
 
-Several terms that share the axis stack their sections into one state.
+Several terms that share the axis stack their sections into one state. The gradient comes from
+the smoother's backward pass (Koopman and Shephard 1992), whatever the number of parameters.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,14 +15,15 @@ from kronfit.arrays import Array
 from kronfit.linalg.blas import matmul, product_for, routine
 from kronfit.spacetime.fields.grid import Field, Grid
 from kronfit.spacetime.fields.targets import Target, blocks, grouped, prior_variance
-from kronfit.spacetime.solvers.base import PLAIN, Cost, Need, Posterior, Solver, Sweep, seconds
+from kronfit.spacetime.solvers.base import PLAIN, Cost, Posterior, Solver, Stopping, Sweep, seconds
 from kronfit.spacetime.solvers.observations import (
     Coupled,
-    Diagonal,
     Observations,
+    Uncoupled,
     stacked_projection,
 )
 
+MAX_SIGNAL = 300  # the ratio of signal to noise past which single precision loses too many digits
 SINGLE_FROM = 80  # states, from which rough steps gain from single precision
 
 
@@ -31,27 +33,22 @@ class Markov(Solver):
     def __init__(self, grids: Sequence[Grid]) -> None:
         self.grids, self.projection = grids, stacked_projection(grids)
         self.order = sum(grid.section for grid in grids)
-        self._single, self._suited = False, len(self.projection.index) == 1
-
-    def hurry(self, rough: bool) -> bool:
-        self._single = rough and self._suited and self.order >= SINGLE_FROM
-        return self._single
+        self.can_be_rough = len(self.projection.index) == 1 and self.order >= SINGLE_FROM
 
     @staticmethod
     def cost(grids: Sequence[Grid], columns: int) -> Cost:
         times, states = grids[0].times, float(sum(grid.section for grid in grids))
-        coupled = len(grids) > 1 or grids[0].interpolated
+        coupled = len(grids) > 1 or not grids[0].direct
         flops = ((8 if coupled else 5) * states + 6 * columns) * states**2
         entries = (40 if coupled else 8) * states**2 + 20 * columns * states
         time = times * seconds(flops, entries, 400 if coupled else 70)
         return Cost(time, 8 * ((times + 10) * states**2 + 4 * columns * times * states))
 
-    def condition(self, theta: Array, weights: Array) -> Posterior:
+    def condition(self, theta: Array, weights: Array, rough: bool = False) -> Posterior:
         fields = [grid.at(theta) for grid in self.grids]
-        if self._single:  # the digits lost grow with the ratio of signal to noise
-            ratio = fields[0].variance * weights.sum() / self.projection.size
-            self._single = self._suited = bool(ratio < 300)
-        return MarkovPosterior(self, fields, weights, np.float32 if self._single else float)
+        signal = fields[0].variance * weights.sum() / self.projection.size
+        single = rough and self.can_be_rough and signal < MAX_SIGNAL
+        return MarkovPosterior(self, fields, weights, np.float32 if single else float)
 
     def logdet(self, theta: Array, weights: Array) -> float:
         """log det(I + K W) alone, in memory that does not grow with the number of times."""
@@ -82,6 +79,7 @@ class MarkovPosterior(Posterior):
         keep: int | None = None,
     ) -> None:
         self.fields, self.weights, self._projection = fields, weights, solver.projection
+        self.rough = dtype is np.float32
         self._times, self._states = times, states = fields[0].grid.times, solver.order
         sizes = [field.grid.section for field in fields]
         ends = np.cumsum(sizes).tolist()
@@ -96,7 +94,7 @@ class MarkovPosterior(Posterior):
             for parts in zip(*(field.chain for field in fields), strict=True)
         )
         self._seen: Observations = (
-            Diagonal(self._projection, weights, times, self._prior)
+            Uncoupled(self._projection, weights, times, self._prior)
             if len(self._projection.index) == 1
             else Coupled(self._projection, weights, times)
         )
@@ -118,7 +116,7 @@ class MarkovPosterior(Posterior):
     def logdet(self) -> float:
         return self._seen.logdet
 
-    def solve(self, block: Array, need: Need = PLAIN) -> Array:
+    def solve(self, block: Array, stopping: Stopping = PLAIN) -> Array:
         cells = self._projection.scatter(block).reshape(len(block), self._times, self._states)
         b = np.ascontiguousarray(cells.transpose(1, 0, 2), self._prior.dtype)
         x, carried = np.empty_like(b), np.zeros_like(b[0])

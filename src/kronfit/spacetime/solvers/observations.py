@@ -53,7 +53,7 @@ class Observations(ABC):
         """diag(V) by row, once every time has been smoothed."""
 
 
-class Diagonal(Observations):
+class Uncoupled(Observations):
     """Each row sees one state, so an update is one inverse: F = N - N (P + N)^-1 N."""
 
     def __init__(self, projection: Projection, weights: Array, times: int, prior: Array) -> None:

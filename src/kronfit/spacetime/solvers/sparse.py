@@ -1,7 +1,8 @@
 """Exact for many areas and few times, where the areal kernel has a sparse precision.
 
 Cut the map into strips, each of which touches only the next. The posterior precision is then block
-tridiagonal, with a block for each strip at all times, and the work is linear in the strips.
+tridiagonal, with a block for each strip at all times, and the work is linear in the strips. The
+entries of the inverse come from Takahashi's recursion (Rue and Held 2005, chapter 2).
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,10 +20,11 @@ from kronfit.linalg.blas import matmul
 from kronfit.linalg.symmetric import invert
 from kronfit.spacetime.fields.grid import Field, Grid
 from kronfit.spacetime.fields.targets import Target
-from kronfit.spacetime.solvers.base import PLAIN, Cost, Need, Posterior, Solver, Sweep, seconds
+from kronfit.spacetime.solvers.base import PLAIN, Cost, Posterior, Solver, Stopping, Sweep, seconds
 from kronfit.spacetime.solvers.precision import Bridge, add_time_gradient, tridiagonal
 
 SMALLEST_BLOCK = 64
+Cut = tuple[list[Array], list[Array]]
 
 
 def strips_of(grid: Grid) -> list[Array] | None:
@@ -63,9 +65,11 @@ def _orders(links: Any) -> Iterator[Array]:
 
 def _strips(links: Any, order: Array, least: int) -> list[Array]:
     links, ends = links[order][:, order], [0]
-    reach = np.maximum.accumulate(np.maximum.reduceat(links.indices, links.indptr[:-1])) + 1
+    last_link = np.maximum.accumulate(np.maximum.reduceat(links.indices, links.indptr[:-1])) + 1
     while ends[-1] < len(order):
-        ends.append(min(max(ends[-1] + least, reach[ends[-1] - 1] if ends[-1] else 0), len(order)))
+        ends.append(
+            min(max(ends[-1] + least, last_link[ends[-1] - 1] if ends[-1] else 0), len(order))
+        )
     return [order[start:end] for start, end in pairwise(ends)]
 
 
@@ -85,11 +89,11 @@ class Sparse(Solver):
         )
         return Cost(time, 8 * (entries + 8 * sizes.max() ** 2 + 4 * columns * grid.size))
 
-    def condition(self, theta: Array, weights: Array) -> Posterior:
+    def condition(self, theta: Array, weights: Array, rough: bool = False) -> Posterior:
         return SparsePosterior(self.grids[0].at(theta), self.strips, weights)
 
 
-def _cut(matrix: Any, strips: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+def _cut(matrix: Any, strips: Sequence[Array]) -> Cut:
     """The dense blocks within each strip, and those of each strip with the one before."""
     rows = [matrix[strip] for strip in strips]
     within = [row[:, strip].toarray() for row, strip in zip(rows, strips, strict=True)]
@@ -99,19 +103,19 @@ def _cut(matrix: Any, strips: Sequence[Array]) -> tuple[list[Array], list[Array]
 class _Elimination:
     """Of space (x) time + diag(weights), with vectors as (k, areas, times)."""
 
-    def __init__(self, space: Any, strips: Sequence[Array], time: Array, weights: Array) -> None:
+    def __init__(self, cut: Cut, strips: Sequence[Array], time: Array, weights: Array) -> None:
         self._strips, self._time, self.logdet = strips, time, 0.0
-        self.within, self.between = _cut(space, strips)
-        self._links = [sparse.kron(link, sparse.coo_array(time), "csr") for link in self.between]
+        within, between = cut
+        self._links = [sparse.kron(link, sparse.coo_array(time), "csr") for link in between]
         self._inverses: list[Array] = []
         for k, strip in enumerate(strips):
-            size, (i, j) = len(strip) * len(time), np.nonzero(self.within[k])
+            size, (i, j) = len(strip) * len(time), np.nonzero(within[k])
             block = np.zeros((size, size))
             if k:
                 link = self._links[k - 1]
                 block = -link @ (link @ self._inverses[-1]).T
             block.reshape(len(strip), len(time), len(strip), -1)[i, :, j] += (
-                self.within[k][i, j, None, None] * time
+                within[k][i, j, None, None] * time
             )
             block.reshape(-1)[:: size + 1] += weights[strip].ravel()
             inverse, logdet = invert(block.T)
@@ -127,7 +131,7 @@ class _Elimination:
             parts.append(matmul(rhs, self._inverses[k]))
         x = np.empty_like(b)
         for k in reversed(range(len(parts))):
-            if k < len(self.between):
+            if k < len(self._links):
                 parts[k] -= matmul(parts[k + 1] @ self._links[k], self._inverses[k])
             x[:, self._strips[k]] = parts[k].reshape(len(b), -1, b.shape[2])
         return x
@@ -135,15 +139,15 @@ class _Elimination:
     def _blocks(self) -> Iterator[tuple[int, Array, Array | None]]:
         """Last strip first: the inverse's block within it, and minus its block with the next."""
         within = self._inverses[-1]
-        yield len(self.between), within, None
-        for k in reversed(range(len(self.between))):
+        yield len(self._links), within, None
+        for k in reversed(range(len(self._links))):
             gain = (self._links[k] @ self._inverses[k]).T
             across = matmul(gain, within)
             within = matmul(across, gain.T)
             within += self._inverses[k]
             yield k, within, across
 
-    def select(self, cuts: Sequence[tuple[list[Array], list[Array]]]) -> tuple[Array, Array]:
+    def select(self, cuts: Sequence[Cut]) -> tuple[Array, Array]:
         """The inverse's bands for each area, and their sums weighted by each sparse matrix."""
         times = len(self._time)
         bands = np.zeros((2, times, sum(map(len, self._strips))))
@@ -173,9 +177,10 @@ class SparsePosterior(Posterior):
         now, across = tridiagonal(field.chain)
         self._time = np.array([now, 2 * across]) / field.variance
         time = (np.diag(now) + np.diag(across[1:], 1) + np.diag(across[1:], -1)) / field.variance
-        cells, space = self._projection.squared.scatter(weights[None]), field.factors[1].precision()
-        self._prior = _Elimination(space, strips, np.ones((1, 1)), np.zeros((areas, 1)))
-        self._posterior = _Elimination(space, strips, time, cells.reshape(times, areas).T)
+        cells = self._projection.squared.scatter(weights[None])
+        self._cut = _cut(field.factors[1].precision(), strips)
+        self._prior = _Elimination(self._cut, strips, np.ones((1, 1)), np.zeros((areas, 1)))
+        self._posterior = _Elimination(self._cut, strips, time, cells.reshape(times, areas).T)
 
     def logdet(self) -> float:
         field = self.fields[0]
@@ -183,14 +188,14 @@ class SparsePosterior(Posterior):
         in_time = float(np.log(field.variance * field.chain.innovation).sum())
         return self._posterior.logdet - times * self._prior.logdet + areas * in_time
 
-    def solve(self, block: Array, need: Need = PLAIN) -> Array:
+    def solve(self, block: Array, stopping: Stopping = PLAIN) -> Array:
         x = self._posterior.solve(self.fields[0].scatter(block).transpose(0, 2, 1))
         return self._projection.gather(x.transpose(0, 2, 1))
 
     @cached_property
     def _selected(self) -> list[tuple[Array, Array]]:
         field = self.fields[0]
-        cuts = [(self._prior.within, self._prior.between)]
+        cuts = [self._cut]
         cuts += [_cut(field.factors[1].precision(name), self._strips) for name in field.slots(1)]
         return [self._prior.select(cuts), self._posterior.select(cuts)]
 

@@ -1,6 +1,7 @@
 """Exact by eigenvectors, where the weights of the cells are a product over the axes.
 
-That covers Gaussian data on a complete grid, and any family on a single Markov axis.
+That covers Gaussian data on a complete grid, and any family on a single Markov axis. It is the
+Kronecker method of Saatçi (2011), but a Markov axis stays tridiagonal and is not decomposed.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from kronfit.arrays import Array
 from kronfit.linalg.blas import outer
 from kronfit.spacetime.fields.grid import Grid
 from kronfit.spacetime.fields.targets import Target, blocks, prior_variance
-from kronfit.spacetime.solvers.base import PLAIN, Cost, Need, Posterior, Solver, Sweep, seconds
+from kronfit.spacetime.solvers.base import PLAIN, Cost, Posterior, Solver, Stopping, Sweep, seconds
 from kronfit.spacetime.solvers.modes import Modes, margins
 
 
@@ -22,7 +23,7 @@ def product_scales(grid: Grid, weights: Array | None) -> list[Array] | None:
     """
     if grid.section == 1:
         return [np.ones(1)] * (len(grid.shape) - 1)
-    if weights is None or grid.interpolated or grid.size > grid.rows:
+    if weights is None or not grid.direct or grid.size > grid.rows:
         return None
     cells = grid.projection.squared.scatter(weights[None]).reshape(grid.shape)
     parts = margins(cells)
@@ -44,7 +45,7 @@ class Spectral(Solver):
         time = seconds(flops, (40 + 20 * columns) * grid.size + 100 * (sizes**2).sum(), 500)
         return Cost(time, 8 * (9 * (sizes**2).sum() + 16 * grid.size))
 
-    def condition(self, theta: Array, weights: Array) -> Posterior:
+    def condition(self, theta: Array, weights: Array, rough: bool = False) -> Posterior:
         grid = self.grids[0]
         by_time = (
             grid.projection.squared.scatter(weights[None]).reshape(grid.times, -1).mean(axis=1)
@@ -60,7 +61,7 @@ class SpectralPosterior(Posterior):
     def logdet(self) -> float:
         return self._modes.logdet
 
-    def solve(self, block: Array, need: Need = PLAIN) -> Array:
+    def solve(self, block: Array, stopping: Stopping = PLAIN) -> Array:
         result = np.empty_like(block)
         for part in blocks(len(block), self._projection.size):
             whitened = self._modes.whiten(self._projection.scatter(block[part]))

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from kronfit.arrays import Array
-from kronfit.kernels.base import Stationary
-from kronfit.spacetime.fields.grid import Field
+from kronfit.spacetime.fields.grid import Field, Grid
 from kronfit.spacetime.fields.targets import Target
-from kronfit.spacetime.solvers.base import PLAIN, Need, Posterior, Solver, Sweep
+from kronfit.spacetime.solvers.base import PLAIN, Posterior, Solver, Stopping, Sweep
 
 
 def lost_variance(field: Field) -> dict[int, Array]:
@@ -20,48 +19,39 @@ def lost_variance(field: Field) -> dict[int, Array]:
     total = np.ones(grid.rows) if grid.multiplier is None else grid.multiplier**2
     slopes: dict[int, Array] = {}
     for factor, d in zip(field.factors, grid.dimensions, strict=True):
-        if d.shares is not None:
-            pairs, products = (d.index[:, None], d.index), d.shares[:, None] * d.shares
-            part = np.maximum(1 - (factor.matrix[pairs] * products).sum(axis=(0, 1)), 0.0)
-            own = {
-                slot: -(factor.derivative(name)[pairs] * products).sum(axis=(0, 1)) * (part > 0)
-                for name, slot in d.slots.items()
-            }
-        elif isinstance(factor.kernel, Stationary):
+        if d.loadings is None and factor.kernel.stationary:
             continue
-        else:
-            part = factor.variance(factor.points)[d.index]
-            own = {
-                slot: factor.derivative(name).diagonal()[d.index] for name, slot in d.slots.items()
-            }
+        part = d.diagonal(factor.matrix)
+        own = {slot: d.diagonal(factor.derivative(name)) for name, slot in d.slots.items()}
+        if factor.approximate:
+            part = np.maximum(1 - part, 0.0)
+            own = {slot: -slope * (part > 0) for slot, slope in own.items()}
         slopes = {k: v * part for k, v in slopes.items()} | {k: v * total for k, v in own.items()}
         total = total * part
     return {slot: field.variance * slope for slot, slope in slopes.items()} | {grid.slot: total}
 
 
-class Unresolved(Solver):
-    def __init__(self, main: Solver) -> None:
-        self.main, self.grids = main, main.grids
+class WithRemainder(Solver):
+    def __init__(self, main: Solver, grids: Sequence[Grid]) -> None:
+        self.main, self.grids, self.can_be_rough = main, grids, main.can_be_rough
         self.name, self.exact, self.order = main.name, main.exact, main.order
 
-    def hurry(self, rough: bool) -> bool:
-        return self.main.hurry(rough)
-
-    def condition(self, theta: Array, weights: Array) -> Posterior:
-        knotted = [grid for grid in self.grids if grid.interpolated]
+    def condition(self, theta: Array, weights: Array, rough: bool = False) -> Posterior:
+        knotted = [grid for grid in self.grids if grid.approximate]
         slopes = {k: v for grid in knotted for k, v in lost_variance(grid.at(theta)).items()}
         noise = np.sum([theta[grid.slot] * slopes[grid.slot] for grid in knotted], axis=0)
         if (noise * weights <= -1).any():
             raise np.linalg.LinAlgError("the posterior precision is not positive definite")
-        base = self.main.condition(theta, weights / (1 + noise * weights))
-        return UnresolvedPosterior(base, weights, noise, slopes)
+        base = self.main.condition(theta, weights / (1 + noise * weights), rough)
+        return RemainderPosterior(base, weights, noise, slopes)
 
 
-class UnresolvedPosterior(Posterior):
+class RemainderPosterior(Posterior):
     def __init__(
         self, base: Posterior, weights: Array, noise: Array, slopes: dict[int, Array]
     ) -> None:
         self._base, self.fields, self.weights = base, base.fields, weights
+        self.rough = base.rough
         self._noise, self._slopes, self._kept = noise, slopes, 1 / (1 + noise * weights)
 
     def logdet(self) -> float:
@@ -70,8 +60,8 @@ class UnresolvedPosterior(Posterior):
     def logdet_error(self) -> float:
         return self._base.logdet_error()
 
-    def solve(self, block: Array, need: Need = PLAIN) -> Array:
-        return self._kept * (self._noise * block + self._base.solve(self._kept * block, need))
+    def solve(self, block: Array, stopping: Stopping = PLAIN) -> Array:
+        return self._kept * (self._noise * block + self._base.solve(self._kept * block, stopping))
 
     def sweep(self, parameters: int) -> Sweep:
         variances, gradient = self._base.sweep(parameters)

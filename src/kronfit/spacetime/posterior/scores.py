@@ -1,4 +1,4 @@
-"""How well a predictive distribution foretold each held-out value."""
+"""How well a predictive distribution foretold each held-out value (Gneiting and Raftery 2007)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -52,13 +52,13 @@ class Forecast:
         with np.errstate(all="ignore"):
             near = np.clip((self.family.initial(response) - self.centre) / sd, -1e6, 1e6)
             mode = np.where(likelihood(near) - near**2 / 2 > likelihood(0 * near), near, 0.0)
-            height, reach = likelihood(mode) - mode**2 / 2, np.ones(y.shape)
+            height, share = likelihood(mode) - mode**2 / 2, np.ones(y.shape)
             for _ in range(30):
                 score = self.family.slopes(response, self.centre + sd * mode, self.values).score
-                trial = mode + reach * (score * sd - mode) / curvature(mode)
+                trial = mode + share * (score * sd - mode) / curvature(mode)
                 gain = likelihood(trial) - trial**2 / 2 - height
                 mode, height = np.where(gain > 0, [trial, height + gain], [mode, height])
-                reach = np.where(gain > 0, np.minimum(2 * reach, 1.0), reach / 4)
+                share = np.where(gain > 0, np.minimum(2 * share, 1.0), share / 4)
                 if not np.any(np.abs(gain) > 1e-4):
                     break
             peaks = [(0 * mode, np.ones(y.shape)), (near, curvature(near)), (mode, curvature(mode))]
@@ -94,8 +94,8 @@ def _score(
             log_score[present] += parts[1].take(present).log_density(y[present])
     errors = np.sort(np.prod([part.sample(DRAWS, rng) for part in parts], axis=0), axis=0) - y
     # E|X - y| - E|X - X'| / 2, with the second term unbiased, from the order statistics.
-    spread = (2 * np.arange(DRAWS) - (DRAWS - 1)) / (DRAWS * (DRAWS - 1))
-    crps = np.abs(errors).mean(axis=0) - np.einsum("d,dr->r", spread, errors)
+    gini = (2 * np.arange(DRAWS) - (DRAWS - 1)) / (DRAWS * (DRAWS - 1))
+    crps = np.abs(errors).mean(axis=0) - np.einsum("d,dr->r", gini, errors)
     # y's rank among the draws is uniform over its ties. Counting the part of that stretch inside
     # the interval gives `level` on average for counts too, where whole intervals cover more.
     low = np.sum(errors < 0, axis=0) / (DRAWS + 1)

@@ -1,0 +1,232 @@
+"""A normal approximation to the posterior of f, as an objective for the search.
+
+With K the prior covariance of f, W the approximation's weights, V = (K^-1 + W)^-1, a = K^-1 f at
+its centre, and s the derivative of the log-likelihood in that centre, the gradient is
+
+    dL/dtheta = (a / 2 + u)' dK a - (d logdet(I + K W) / dtheta at fixed W) / 2
+    dL/dbeta = X'(a + u),  where u = s - W V s
+
+as in Rasmussen and Williams (2006, section 5.5), but by solves alone: K is never inverted.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from kronfit.arrays import Array
+from kronfit.linalg.blas import inner, matmul
+from kronfit.spacetime.estimation.conditional import Conditional
+from kronfit.spacetime.estimation.mode import SETTLED
+from kronfit.spacetime.estimation.model import Model
+from kronfit.spacetime.search import objective
+from kronfit.spacetime.search.objective import Point, Undefined
+from kronfit.spacetime.solvers.augmented import LowRank
+from kronfit.spacetime.solvers.base import Posterior, Stopping, Sweep
+
+COSTLY = 4e8  # the work of a pass from which differences are tried in single precision
+ROUNDING = 1e-6  # what a rough evaluation may do to the value, for each row
+
+
+class Normal(NamedTuple):
+    """The approximation at one x, with the centre f and the log-likelihood `value`.
+
+    `by_family` has, for each of the family's parameters, its effect on each row's part of the
+    value and on its score. `by_centre` is s, and `residual` what the centre's equation has left;
+    both are None where the value is stationary in the centre.
+    """
+
+    f: Array
+    a: Array
+    posterior: Posterior
+    sweep: Sweep
+    value: float
+    slack: float
+    by_family: dict[int, tuple[Array, Array]]
+    anchor: Array
+    by_centre: Array | None = None
+    residual: Array | None = None
+
+
+@dataclass(frozen=True)
+class Evaluation(Point):
+    """`value` includes `log_prior`. `tangent` is the derivative in x of `eta`, the centre."""
+
+    log_prior: float
+    eta: Array
+    anchor: Array
+    tangent: Array
+    weights: Array
+    #: log det(I + K W) of the random terms alone.
+    logdet: float
+    #: V s, the first-order shift from the centre to the mean, and the u with K u equal to it.
+    shift: Array
+    u: Array
+    #: That shift, squared, in posterior standard deviations, for each effective parameter. It is
+    #: near 0 where the posterior is close to normal.
+    skewness: float
+    #: Under REML: the coefficients, their derivative in x, and their covariance given x.
+    coefficients: tuple[Array, Array, Array] | None
+
+
+class Approximation(ABC):
+    """A subclass finds the `Normal`. Priors are added here, so a maximum is a posterior mode."""
+
+    def __init__(self, model: Model, reml: bool) -> None:
+        self.model, self.reml, solver = model, reml, model.solver
+        self.settings = objective.EXACT if solver.exact else objective.NOISY
+        self.p = 0 if reml else model.p
+        self.known = self.p if model.family.quadratic else 0
+        self.settled = SETTLED if solver.exact else max(1e-4, 1e-7 * model.n)
+        #: Single precision is too coarse for the flat prior of REML.
+        self._may_be_rough = solver.can_be_rough and not (solver.exact and reml)
+        self.costly = self._may_be_rough and solver.order**2 * model.n > COSTLY
+
+    @abstractmethod
+    def approximate(self, problem: Conditional, eta: Array | None, tolerance: float) -> Normal:
+        """From a guess of eta, with a slack within `tolerance`."""
+
+    @abstractmethod
+    def _beside(self, problem: Conditional, near: Evaluation, shift: Array) -> Normal:
+        """A tiny step from `near`, where eta moves by `shift`."""
+
+    def evaluate(
+        self, x: Array, near: Evaluation | Array | None, tolerance: float, rough: bool = False
+    ) -> Evaluation:
+        """`near` is an earlier evaluation, or a guess of eta."""
+        if isinstance(near, Evaluation):
+            limit = 3 * self.model.unit
+            near = near.eta + np.clip(_shift(x, near), -limit, limit)
+        problem = Conditional(self.model, x, self.reml, rough and self._may_be_rough)
+        with defined():
+            return self.assess(problem, self.approximate(problem, near, tolerance), len(x))
+
+    def gradient_beside(self, x: Array, near: Evaluation, rough: bool) -> Array:
+        problem = Conditional(self.model, x, self.reml, rough and self._may_be_rough)
+        with defined():
+            return self.assess(problem, self._beside(problem, near, _shift(x, near)), 0).gradient
+
+    def assess(
+        self, problem: Conditional, normal: Normal, tangents: int, precise: bool = False
+    ) -> Evaluation:
+        """`tangents` is len(x), or 0 to skip them and the curvature. If `precise`, they are good
+        enough to predict from."""
+        model, parameters, posterior, a = (
+            self.model,
+            self.model.parameters,
+            normal.posterior,
+            normal.a,
+        )
+        p, columns, weights = self.p, model.coefficients.columns[: self.p], posterior.weights
+        slopes, skewed = parameters.slopes(problem.x), normal.by_centre is not None
+        # What each covariance parameter does to eta while `a` stays as it is.
+        direct = posterior.derivatives(a)
+        # Each row of `forces` is what one coordinate of x does to the score, but the last is s.
+        forces = np.empty((tangents + skewed, model.n))
+        if tangents:
+            np.multiply(columns, -weights, out=forces[:p])
+            for row, slot, slope in zip(forces[p:], parameters.free, slopes, strict=False):
+                row[:] = -weights * direct[slot] if slot in direct else normal.by_family[slot][1]
+                row *= slope
+        # s enters the gradient. The others only steer, unless the family is quadratic.
+        accuracy = np.full(len(forces), 1e-6 if model.family.quadratic else 2e-4)
+        if skewed:
+            forces[-1], accuracy[-1] = normal.by_centre, 1e-5 if tangents else 1e-6
+        stopping = Stopping("slopes", 1e-11 if precise else accuracy)
+        moves = posterior.solve(forces, stopping) if len(forces) else forces
+        shift = moves[-1] if skewed else np.zeros(model.n)
+        u = forces[-1] - weights * shift if skewed else shift
+
+        by_theta, scatter = -0.5 * normal.sweep.gradient, {}
+        for slot, (by_value, by_score) in normal.by_family.items():
+            rows = by_value + shift * by_score
+            by_theta[slot], scatter[slot] = rows.sum(), inner(rows, rows)
+        for slot, row in direct.items():
+            by_theta[slot] += inner(0.5 * a + u, row)
+        gradient = np.r_[matmul((a + u)[None], columns.T)[0], by_theta[parameters.free] * slopes]
+        value, skewness = normal.value, 0.0
+        if normal.residual is not None:
+            value += inner(shift, normal.residual)
+            effective = inner(np.abs(weights), normal.sweep.variances)
+            skewness = inner(forces[-1], shift) / max(effective, 1.0)
+        logdet, coefficients, eta = posterior.logdet(), None, problem.fixed + normal.f
+        forces, moves = forces[:tangents], moves[:tangents]
+        if problem.reml and isinstance(posterior, LowRank):  # the flat prior is on the user's beta
+            scales = np.abs(model.coefficients.jacobian[model.coefficients.estimated].diagonal())
+            value += 0.5 * model.p * math.log(2 * math.pi) + np.log(scales).sum()
+            found = posterior.coefficients(np.vstack([weights * normal.f + a, forces]))
+            coefficients = found[0], found[1:], posterior.half.T @ posterior.half
+            logdet = posterior.base.logdet()
+        curvature = np.zeros((len(gradient),) * 2)
+        if tangents:
+            curvature = self._information(problem, eta, forces, moves, direct, scatter)
+        log_prior, by_prior, bend = parameters.log_prior(problem.x)
+        if not (math.isfinite(value) and np.isfinite(gradient).all()):
+            raise Undefined
+        return Evaluation(
+            *(problem.x, float(value + log_prior), gradient + by_prior, curvature + np.diag(bend)),
+            slack=normal.slack + posterior.rough * ROUNDING * model.n,
+            error=0.5 * posterior.logdet_error(),
+            rough=posterior.rough,
+            log_prior=log_prior,
+            eta=eta,
+            anchor=normal.anchor,
+            tangent=moves,
+            weights=weights,
+            logdet=logdet,
+            shift=shift,
+            u=u,
+            skewness=skewness,
+            coefficients=coefficients,
+        )
+
+    def _information(
+        self,
+        problem: Conditional,
+        eta: Array,
+        forces: Array,
+        moves: Array,
+        direct: dict[int, Array],
+        scatter: dict[int, float],
+    ) -> Array:
+        """The average information y'(W - W V W) y, halved for theta, where y is a direct effect
+        on eta (Gilmour, Thompson and Cullis 1995). Adding y makes each of `moves` a tangent.
+
+        A family's parameter acts like the shift of eta that would change the score as much. Its
+        information is at least the sum of its squared scores by row, `scatter`.
+        """
+        model, p, slopes = self.model, self.p, self.model.parameters.slopes(problem.x)
+        information, least = -matmul(moves, forces.T), np.zeros(len(moves))
+        for j, slot in enumerate([None] * p + model.parameters.free):
+            if slot is None or slot in direct:
+                effect = (
+                    model.coefficients.columns[j] if slot is None else slopes[j - p] * direct[slot]
+                )
+                moves[j] += effect
+            else:
+                effect = -forces[j] / np.maximum(problem.information(eta), 1e-300)
+                least[j] = 0.0 if model.family.quadratic else scatter[slot] * slopes[j - p] ** 2
+            information[j] -= matmul(effect[None], forces.T)[0]
+        information = (information + information.T) / 2
+        information[p:] /= 2
+        information[p:, :p] = information[:p, p:] = 0.0
+        np.fill_diagonal(information, np.maximum(information.diagonal(), least))
+        return information
+
+
+def _shift(x: Array, near: Evaluation) -> Array:
+    return matmul((x - near.x)[None], near.tangent)[0]
+
+
+@contextmanager
+def defined() -> Iterator[None]:
+    """Within this, a posterior precision that is not positive definite raises `Undefined`."""
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except np.linalg.LinAlgError as error:
+        raise Undefined from error

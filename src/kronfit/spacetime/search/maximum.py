@@ -1,0 +1,95 @@
+"""A maximum with its covariance: climb, take the Hessian by differences, end on a Newton step."""
+
+from dataclasses import dataclass
+from typing import Generic
+
+import numpy as np
+
+from kronfit.arrays import Array
+from kronfit.progress import Progress
+from kronfit.spacetime.search.climb import backtrack, climb
+from kronfit.spacetime.search.objective import Bounds, Objective, P, Stalled, Step, Undefined
+from kronfit.spacetime.search.quadratic import Peak, examine
+
+
+@dataclass(frozen=True)
+class Maximum(Generic[P]):
+    """It lies `step` from the last point evaluated, by a quadratic model."""
+
+    point: P
+    step: Array
+    peak: Peak
+
+
+def maximise(
+    objective: Objective[P],
+    point: P,
+    bounds: Bounds,
+    errors: bool,
+    trace: list[Step],
+    report: Progress,
+) -> Maximum[P]:
+    """Each step is added to `trace`. Without `errors` the covariance is left at zero."""
+    rules, p, hessian = objective.settings, objective.p, None
+
+    def record(step: Step, at: P) -> None:
+        if len(trace) >= rules.max_steps:
+            raise Stalled(f"it was still climbing after {rules.max_steps} steps", at.x)
+        trace.append(step)
+        report.advance(note=f"step {len(trace)}: log-likelihood {step.value:.3f}")
+
+    def inside(step: Array) -> Array:
+        return np.clip(point.x + step, bounds.low, bounds.high) - point.x
+
+    for _ in range(rules.max_hessians):
+        point, step = climb(objective, point, bounds, hessian, record)
+        outward = np.where(point.x <= bounds.low + 1e-6, -1, 1 * (point.x >= bounds.high - 1e-6))
+        for j in np.flatnonzero(outward * point.gradient > rules.slope_at_bound):
+            raise Stalled("the likelihood is still rising at a bound", point.x, int(j))
+        if not errors:
+            if trace[-1].expected_gain > rules.stalled_gain:
+                raise Stalled("no step improves the likelihood, yet its slope is not zero", point.x)
+            return Maximum(point, step, Peak(np.zeros_like(point.curvature), outward != 0, None))
+        try:
+            hessian = differenced_curvature(objective, point, bounds, report)
+        except Undefined:
+            raise Stalled(
+                "the likelihood is not smooth where the search stopped", point.x
+            ) from None
+        peak = examine(hessian, p, outward != 0, rules)
+        if peak.saddle is not None:
+            away = peak.saddle * np.copysign(rules.saddle_step, peak.saddle @ point.gradient)
+            before, point = point, backtrack(objective, point, inside(away), 0.0, False)[0]
+            if point.value <= before.value:
+                raise Stalled("the likelihood has no peak where the search stopped", point.x)
+            continue
+        step = peak.covariance @ point.gradient
+        gain, longest = step @ point.gradient / 2, np.abs(step[p:]).max(initial=0)
+        if gain < rules.negligible_gain or (
+            gain < rules.newton_gain and longest < rules.newton_step
+        ):
+            return Maximum(point, inside(step), peak)
+    raise Stalled("the estimates kept moving", point.x)
+
+
+def differenced_curvature(
+    objective: Objective[P], point: P, bounds: Bounds, report: Progress
+) -> Array:
+    """Minus the Hessian, by forward differences of the gradient: rough ones, if those will do."""
+    rules, known = objective.settings, objective.known
+    se = 1 / np.sqrt(np.maximum(point.curvature.diagonal(), 1e-12))
+    steps, wider = (np.clip(k * se, a, b) for k, a, b in (rules.difference, rules.rough_difference))
+    hessian, base = point.curvature.copy(), point.gradient
+    if rough := rules.noisy or (objective.costly and len(steps) > known + 2):
+        other = objective.gradient_beside(point.x, point, True)
+        error = np.abs((other - base) * se).max(initial=0)
+        rough = rules.noisy or bool(error < rules.difference_error * (wider / se).min())
+        steps, base = (wider, other) if rough else (steps, base)
+    steps = np.where(point.x + steps > bounds.high, -steps, steps)
+    for j in range(known, len(steps)):
+        x = point.x.copy()
+        x[j] += steps[j]
+        hessian[j] = (base - objective.gradient_beside(x, point, rough)) / steps[j]
+        report.advance(note=f"standard errors: {j + 1} of {len(steps)}")
+    hessian[:known, known:] = hessian[known:, :known].T
+    return (hessian + hessian.T) / 2
