@@ -16,7 +16,21 @@ from kronfit.spacetime.results.fit import Fit
 # Two components, and the island 6.
 EDGES = pd.DataFrame([(0, 1), (1, 2), (0, 2), (2, 3), (4, 5), (6, 6)], columns=["a", "b"])
 OWN = pd.DataFrame(0.5 ** np.abs(np.subtract.outer(range(7), range(7))))
-OBJECTS = {"neighbours": EDGES, "own": OWN}
+
+
+class Hats(kf.kernels.Exponential):
+    """A broken line: a prior on five nodes, and a map with signed weights."""
+
+    name, stationary, nodes = "hats", False, np.linspace(-3, 13, 5)[:, None]
+
+    def loadings(self, points):
+        return np.maximum(1 - np.abs(points - self.nodes.T) / 4, 0) * [1, -1, 2, 1, 0.5]
+
+    def practical_range(self, values):
+        return None
+
+
+OBJECTS = {"neighbours": EDGES, "own": OWN, "hats": Hats}
 
 
 def table(family="poisson", complete=False, seed=0, sites=7, times=(1, 2, 3, 6, 10), link=None):
@@ -87,6 +101,9 @@ def prior_covariance(model, theta, a, b):
 
             if d.loadings is None:
                 part *= matrix(p, q)
+            elif kernel.nodes is not None:
+                on_nodes = matrix(kernel.nodes, kernel.nodes)
+                part *= kernel.loadings(p) @ on_nodes @ kernel.loadings(q).T
             else:
                 knots = d.factor.points
                 on_knots = _shares(knots, p) @ matrix(knots, knots) @ _shares(knots, q).T

@@ -1,56 +1,56 @@
-"""Imports point one way, and the public names all resolve."""
+"""Imports point one way, names are not reused, and the public names all resolve."""
 
 import ast
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import kronfit as kf
 
 SOURCE = Path(kf.__file__).parent
-LAYERS = [
-    {"arguments", "arrays", "errors", "limits", "progress", "text"},
-    {"linalg"},
-    {"kernels", "parallel", "results"},
-    {"data"},
-    {"spacetime", "matrix"},
-    {"io", "plots", "datasets", "sklearn"},
-    {"cli"},
-    {"__main__", "__init__"},
-]
-LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
+# Within each folder, from the bottom up. Parts of one layer do not import each other.
+LAYERS = {
+    (): "errors progress | arguments arrays limits text | linalg | data kernels parallel results"
+    " | matrix spacetime | io plots sklearn | datasets | cli | __main__",
+    ("spacetime",): "families fields search | formula solvers | estimation | posterior | results"
+    " | api assessment",
+    ("matrix",): "theory | samples | existence | general | hypothesis results | api | core",
+}
 # A fit's `save` and `plot` reach upwards, inside the method.
 UPWARDS = {("save", "io"), ("plot", "plots")}
+TREES = {
+    path.relative_to(SOURCE).with_suffix("").parts: ast.parse(path.read_text(encoding="utf-8"))
+    for path in SOURCE.rglob("*.py")
+}
 
 
 def imports(node, function=None):
-    """Each part of kronfit that is imported, with the function in which that happens."""
+    """Each module of kronfit that is imported anywhere, even only for its types."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.Import | ast.ImportFrom):
             prefix = f"{child.module}." if isinstance(child, ast.ImportFrom) else ""
             for alias in child.names:
-                names = f"{prefix}{alias.name}.".split(".")
-                if names[0] == "kronfit" and names[1] in LEVEL:
-                    yield function, names[1]
+                package, *name = f"{prefix}{alias.name}".split(".")
+                options = (*name, "__init__"), (*name,), (*name[:-1],), (*name[:-1], "__init__")
+                if package == "kronfit" and (function, name[0]) not in UPWARDS:
+                    yield next(option for option in options if option in TREES)
         yield from imports(child, child.name if isinstance(child, ast.FunctionDef) else function)
 
 
 def test_imports_point_one_way():
     wrong = []
-    for path in SOURCE.rglob("*.py"):
-        own = path.relative_to(SOURCE).parts[0].removesuffix(".py")
-        for function, part in imports(ast.parse(path.read_text(encoding="utf-8"))):
-            sideways = LEVEL[part] == LEVEL[own] and {own, part} <= {
-                "spacetime",
-                "matrix",
-                "io",
-                "plots",
-            }
-            if (
-                own != part
-                and (sideways or LEVEL[part] > LEVEL[own])
-                and (function, part) not in UPWARDS
-            ):
-                wrong.append(f"{path.relative_to(SOURCE)} imports {part}")
+    for folder, layers in LAYERS.items():
+        level = {part: k for k, parts in enumerate(layers.split("|")) for part in parts.split()}
+        level["__init__"], depth = -1, len(folder)
+        for own in (module for module in TREES if module[:depth] == folder):
+            for other in (module for module in imports(TREES[own]) if module[:depth] == folder):
+                if own[depth] != other[depth] and level[other[depth]] >= level[own[depth]]:
+                    wrong.append(f"{'.'.join(own)} imports {'.'.join(other)}")
     assert wrong == []
+
+
+def test_no_files_form_a_cycle():
+    graph = {module: set(imports(tree)) - {module} for module, tree in TREES.items()}
+    assert len(list(TopologicalSorter(graph).static_order())) == len(TREES)
 
 
 def test_every_public_name_resolves_and_is_in_the_manual():

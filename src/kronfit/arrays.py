@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 from kronfit.errors import InputError
 
 Array: TypeAlias = NDArray[Any]
-Seed: TypeAlias = int | np.random.Generator | np.random.SeedSequence | None
+Rng: TypeAlias = np.random.Generator
+Seed: TypeAlias = int | Rng | np.random.SeedSequence | None
 
 
-def generator_from(rng: Seed) -> np.random.Generator:
+def generator_from(rng: Seed) -> Rng:
     try:
         return np.random.default_rng(rng)
     except (TypeError, ValueError):

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -106,7 +107,11 @@ def test_knots(monkeypatch, tmp_path):
     monkeypatch.undo()
     assert "200 knots" in knotted.summary()
     exact = estimates(kf.glmm(USUAL, data, "poisson"))
-    assert ((estimates(knotted).estimate - exact.estimate) / exact.se).abs().max() < 1.5
+    finer = kf.glmm(USUAL.replace("y)", "y, knots=600)"), data, "poisson")
+    errors = [((estimates(k).estimate - exact.estimate) / exact.se).abs() for k in (knotted, finer)]
+    assert errors[0].max() < 0.5
+    assert errors[1].max() < 0.2
+    assert knotted.check()
     few = kf.glmm(USUAL.replace("y)", "y, knots=6)"), data, "poisson")
     assert "More knots would change the answer" in " ".join(few.summary().split())
 
@@ -134,6 +139,16 @@ def test_standard_errors_invert_the_hessian(fit):
     )
     assert objective.evaluate(x, None, 1e-14).value == pytest.approx(fit.loglik, abs=1e-5)
     assert fit.aic == pytest.approx(10 - 2 * fit.loglik)
+
+
+@pytest.mark.parametrize("reml", [False, True])
+def test_the_gradient_finding_fails_away_from_the_peak(reml):
+    fit = kf.glmm(USUAL, DATA, "poisson", reml=reml)
+    moved = replace(fit.optimum, x=fit.optimum.x + 0.5 * fit.optimum.root[:, -1])
+    assert fit.check()
+    (finding,) = kf.Fit(fit.model, moved).check().failures
+    assert finding.name == "gradient"
+    assert "0.5 standard errors" in finding.message
 
 
 def test_reml_gives_the_analysis_of_variance_estimates():

@@ -34,8 +34,6 @@ def test_reference_fit(shared, name):
     )
     at_probe = kf.glmm(case["formula"], data, fixed=fixed, **options)
     assert at_probe.loglik == pytest.approx(probe["loglik"], abs=1e-4)
-    if name == "pcod_bernoulli":
-        return
 
     coef = pd.DataFrame(case["coef"]).T.set_axis(fit.coef.index)
     assert ((fit.coef.estimate - coef.estimate) / coef.se).abs().max() < 0.02

@@ -46,6 +46,8 @@ CASES += [
     (terms, "poisson", "sparse") for terms in ("leroux(site)", "z:rw1(time):leroux(site) + iid(g)")
 ]
 CASES += [("leroux(site):ar1(time)", "student", "sparse")]
+MAPPED = ["hats(z):ar1(time)", f"{SPACE_TIME} + z:hats(time):iid(kind)"]
+CASES += [(terms, "poisson", solver) for terms in MAPPED for solver in ("markov", "dense")]
 CASES += [(TERMS[-1], "student", "markov")]
 CASES += [(terms, "nbinom2", "markov") for terms in KNOTTED]
 
@@ -126,7 +128,7 @@ def test_reml_is_a_flat_prior_on_the_coefficients(terms, family, solver):
 
 @pytest.mark.parametrize(
     ("terms", "family"),
-    [(terms, "poisson") for terms in (*TERMS[:5], TERMS[7], *TERMS[11:], *KNOTTED)]
+    [(terms, "poisson") for terms in (*TERMS[:5], TERMS[7], *TERMS[11:], *KNOTTED, *MAPPED)]
     + [(TERMS[0], "student")],
 )
 def test_the_iterative_solver_is_within_its_monte_carlo_error(terms, family):
@@ -153,6 +155,7 @@ def test_the_iterative_solver_is_within_its_monte_carlo_error(terms, family):
         (TERMS[-1], "student", "dense"),
         (TERMS[7], "poisson", "iterative"),
         (KNOTTED[0], "poisson", "markov"),
+        (MAPPED[0], "poisson", "markov"),
         ("exponential(z):matern(w):ar1(time)", "poisson", "dense"),
     ],
 )

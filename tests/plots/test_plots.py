@@ -4,6 +4,7 @@ import itertools
 import sys
 from html.parser import HTMLParser
 
+import geopandas
 import numpy as np
 import pandas as pd
 import pytest
@@ -95,7 +96,6 @@ def test_areas_with_positions(areal, data):
     dots = areal.plot(areas=centres, times="2020-03-01").axes[0].collections[0]
     expected = areal.predict({"area": centres.index, "month": ["2020-03-01"] * SITES}, term=0)
     np.testing.assert_allclose(dots.get_array(), expected.estimate, atol=1e-8)
-    geopandas = pytest.importorskip("geopandas")
     shapes = geopandas.GeoSeries.from_xy(centres.x, centres.y).buffer(0.3)
     drawn = areal.plot(areas=shapes, times="2020-03-01").axes[0].collections[0]
     np.testing.assert_allclose(drawn.get_facecolor(), dots.to_rgba(dots.get_array()))

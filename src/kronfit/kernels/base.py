@@ -144,13 +144,20 @@ class Stationary(Kernel):
         return np.ones(len(points))
 
 
-def decay_chain(transition: Array, slope: Array | None = None) -> Chain:
-    """The unit-variance chain with these correlations of neighbours or, given theirs, its slope."""
-    phi = np.r_[0.0, transition]
-    if slope is None:
+class Decaying(Stationary):
+    """On a line, a correlation that multiplies over adjacent lags, and so is Markov."""
+
+    def chain(self, points: Array, values: Values) -> Chain | None:
+        if points.shape[1] > 1:
+            return None
+        phi = np.r_[0.0, self.evaluate(np.diff(points[:, 0]), values)]
         return Chain(phi, (1 - phi) * (1 + phi))
-    slope = np.r_[0.0, slope]
-    return Chain(slope, -2 * phi * slope)
+
+    def chain_derivative(self, points: Array, values: Values, name: str) -> Chain:
+        gaps = np.diff(points[:, 0])
+        phi = self.evaluate(gaps, values)
+        slope = self.derivative(gaps, values, name, phi)
+        return Chain(np.r_[0.0, slope], np.r_[0.0, -2 * phi * slope])
 
 
 def _points(coordinates: ArrayLike) -> Array:

@@ -11,7 +11,7 @@ from scipy.spatial import KDTree
 from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.errors import InputError
-from kronfit.kernels.base import Chain, Stationary, Values, decay_chain
+from kronfit.kernels.base import Decaying, Stationary, Values
 from kronfit.kernels.parameter import Parameter, Positive, Real
 
 STRETCHES = ("stretch_x", "stretch_xy")
@@ -119,7 +119,7 @@ def _quadratic(steps: list[Array], metric: Array) -> Array:
     return (metric[0] * dx + 2 * metric[1] * dy) * dx + metric[2] * dy * dy
 
 
-class Exponential(Radial):
+class Exponential(Radial, Decaying):
     """exp(-d / range). Along a single coordinate it is Markov."""
 
     name = "exponential"
@@ -129,16 +129,6 @@ class Exponential(Radial):
 
     def decline(self, r: Array, profile: Array) -> Array:
         return np.multiply(r, profile, out=r)
-
-    def chain(self, points: Array, values: Values) -> Chain | None:
-        if points.shape[1] > 1:
-            return None
-        return decay_chain(self.evaluate(np.diff(points[:, 0]), values))
-
-    def chain_derivative(self, points: Array, values: Values, name: str) -> Chain:
-        gaps = np.diff(points[:, 0])
-        phi = self.evaluate(gaps, values)
-        return decay_chain(phi, self.derivative(gaps, values, name, phi))
 
 
 class Gaussian(Radial):

@@ -9,7 +9,7 @@ import numpy as np
 from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.errors import InputError
-from kronfit.kernels.base import Chain, Kernel, Stationary, Values, decay_chain
+from kronfit.kernels.base import Chain, Decaying, Kernel, Stationary, Values
 from kronfit.kernels.parameter import Between, Decay, Parameter, Positive
 
 
@@ -19,7 +19,7 @@ def _allows_negative(points: Array) -> bool:
     return bool(np.all(gaps == np.round(gaps)) and np.any(gaps % 2 == 1))
 
 
-class AR1(Stationary):
+class AR1(Decaying):
     """rho^|lag|, where rho is the correlation over one unit of time."""
 
     name = "ar1"
@@ -50,14 +50,6 @@ class AR1(Stationary):
         if abs(values["rho"]) < 1e-20 and geometry.min(where=geometry > 0, initial=1) >= 1:
             return (geometry == 1).astype(float)
         return geometry * matrix / values["rho"]
-
-    def chain(self, points: Array, values: Values) -> Chain:
-        return decay_chain(self.evaluate(np.diff(points[:, 0]), values))
-
-    def chain_derivative(self, points: Array, values: Values, name: str) -> Chain:
-        gaps = np.diff(points[:, 0])
-        phi = self.evaluate(gaps, values)
-        return decay_chain(phi, self.derivative(gaps, values, name, phi))
 
 
 class RW1(Kernel):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kronfit.arrays import Array
+from kronfit.arrays import Array, Rng
 
 
 class Pairs:
@@ -13,9 +13,7 @@ class Pairs:
         self.order = np.argsort(keys, kind="stable")
         self.keys, self.times, self.when = keys[self.order], times, when[self.order]
 
-    def within(
-        self, low: float, high: float, most: int, rng: np.random.Generator
-    ) -> tuple[Array, Array]:
+    def within(self, low: float, high: float, most: int, rng: Rng) -> tuple[Array, Array]:
         """Each pair with low <= lag < high once, or a uniform sample if there are over `most`."""
         base = self.keys - self.when
         first, end = (

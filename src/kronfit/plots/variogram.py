@@ -16,7 +16,7 @@ from matplotlib.patches import Patch
 from scipy.sparse.csgraph import dijkstra
 
 from kronfit.arguments import whole_number
-from kronfit.arrays import Array, Seed, generator_from
+from kronfit.arrays import Array, Rng, Seed, generator_from
 from kronfit.plots.canvas import BLUE, GREEN, GREY, ORANGE, panels, short, title
 from kronfit.plots.layout import Layout, NothingToDraw
 from kronfit.plots.pairs import Pairs
@@ -107,7 +107,7 @@ def variogram(
     title(figure, f"Variogram for {layout.title}")
 
 
-def _departures(fit: Fit, count: int, rng: np.random.Generator) -> Iterator[Array]:
+def _departures(fit: Fit, count: int, rng: Rng) -> Iterator[Array]:
     """On the link scale, the response less its expectation: the data's, then simulated ones."""
     rows = fit.rows
 
@@ -122,7 +122,7 @@ def _departures(fit: Fit, count: int, rng: np.random.Generator) -> Iterator[Arra
     yield from (values - expected for values in simulated())
 
 
-def _curves(layout: Layout, rng: np.random.Generator) -> Iterator[Curve]:
+def _curves(layout: Layout, rng: Rng) -> Iterator[Curve]:
     groups = np.zeros(layout.fit.n_obs, dtype=np.int64)
     for j in layout.others:
         groups = pd.factorize(groups * len(layout.points(j)) + layout.index(j))[0]

@@ -68,8 +68,8 @@ def _obstacle(a: Result, b: Result) -> str | None:
         return "they were fitted to different rows, or give the rows different weights."
     if not np.array_equal(_atoms(a), _atoms(b)):
         return (
-            f"of {a.family_name} and {b.family_name}, one gives probabilities where the other gives "
-            "densities. Compare their CRPS from cross_validate."
+            f"of {a.family_name} and {b.family_name}, one gives probabilities where the other "
+            "gives densities. Compare their CRPS from cross_validate."
         )
     if a.reml != b.reml:
         return "only one was fitted by REML. Refit it with reml=False."

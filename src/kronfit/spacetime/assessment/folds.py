@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.sparse.csgraph import dijkstra
 
 from kronfit.arguments import whole_number
-from kronfit.arrays import Array
+from kronfit.arrays import Array, Rng
 from kronfit.errors import InputError
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.formula.axes import Axis, Coordinates, Levels, Times
@@ -48,7 +48,7 @@ def make_folds(
     count: int,
     axis: str | None,
     horizon: int,
-    rng: np.random.Generator,
+    rng: Rng,
 ) -> Folds:
     if not isinstance(by, str):
         return _given(by, design, rows)

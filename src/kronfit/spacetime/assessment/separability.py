@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from kronfit.arguments import one_of
-from kronfit.arrays import Array, Seed
+from kronfit.arrays import Array, Rng, Seed
 from kronfit.errors import ConvergenceError, InputError, NotEstimableError, TooLargeError
 from kronfit.parallel import seeded_map
 from kronfit.results import LEVEL, TestResult, check_simulations
@@ -142,7 +142,7 @@ def _simulate(
     measure: Callable[[Fit, int], Array],
     size: int,
     _: int,
-    rng: np.random.Generator,
+    rng: Rng,
 ) -> Array:
     """The measure on one data set from the fit, or NaN. A hurdle's amounts keep their rows."""
     found = []

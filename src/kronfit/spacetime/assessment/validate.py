@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from kronfit.arguments import number
-from kronfit.arrays import Array, Seed, generator_from
+from kronfit.arrays import Array, Rng, Seed, generator_from
 from kronfit.errors import ConvergenceError, InputError, NotEstimableError
 from kronfit.parallel import seeded_map
 from kronfit.spacetime.assessment.folds import Folds, make_folds
@@ -104,9 +104,7 @@ def cross_validate(
     return Validation(by if isinstance(by, str) else "given folds", level, rows, **_means(rows))
 
 
-def _score_fold(
-    fit: Result, plan: Folds, level: float, k: int, rng: np.random.Generator
-) -> dict[str, Array]:
+def _score_fold(fit: Result, plan: Folds, level: float, k: int, rng: Rng) -> dict[str, Array]:
     held, context = np.flatnonzero(plan.code == k), f"In the fit without fold {plan.labels[k]}:"
     try:
         estimate, laws = fit.forecast(plan.training(k), held)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kronfit.arrays import Array
+from kronfit.arrays import Array, Rng
 from kronfit.kernels.parameter import Parameter
 
 Values = Mapping[str, float]
@@ -40,6 +40,9 @@ class Sensitivity(NamedTuple):
     log_density: Array
     score: Array
     weight: Array
+
+
+Sensitivities = dict[str, Sensitivity]
 
 
 class Family(ABC):
@@ -84,9 +87,7 @@ class Family(ABC):
     def information(self, response: Response, eta: Array, values: Values) -> Array:
         """A positive stand-in for the weight, such as its expectation, to steer steps by."""
 
-    def sensitivities(
-        self, response: Response, eta: Array, values: Values
-    ) -> dict[str, Sensitivity]:
+    def sensitivities(self, response: Response, eta: Array, values: Values) -> Sensitivities:
         """One entry for each of `parameters`."""
         return {}
 
@@ -111,9 +112,7 @@ class Family(ABC):
         """P(Y < y) and P(Y <= y)."""
 
     @abstractmethod
-    def sample(
-        self, eta: Array, values: Values, trials: Array | None, rng: np.random.Generator
-    ) -> Array: ...
+    def sample(self, eta: Array, values: Values, trials: Array | None, rng: Rng) -> Array: ...
 
     def log_density(self, response: Response, eta: Array, values: Values) -> Array:
         return self.log_kernel(response, eta, values) + self.log_constant(response, values)

@@ -6,9 +6,9 @@ phi is `dispersion`: a precision, so larger values mean less noise.
 import numpy as np
 from scipy import special
 
-from kronfit.arrays import Array
+from kronfit.arrays import Array, Rng
 from kronfit.kernels.parameter import Parameter
-from kronfit.spacetime.families.base import Response, Sensitivity, Slopes, Values
+from kronfit.spacetime.families.base import Response, Sensitivities, Sensitivity, Slopes, Values
 from kronfit.spacetime.families.linked import LinkedFamily, dispersion
 from kronfit.spacetime.families.special import (
     Triple,
@@ -90,9 +90,7 @@ class Beta(LinkedFamily):
         a, b = values["dispersion"] * p, values["dispersion"] * q
         return q * q * (a + (1 + a) / (1 + 2 * a)) + p * p * (b + (1 + b) / (1 + 2 * b))
 
-    def _sensitivities(
-        self, response: Response, t: Array, values: Values
-    ) -> dict[str, Sensitivity]:
+    def _sensitivities(self, response: Response, t: Array, values: Values) -> Sensitivities:
         phi = values["dispersion"]
         return {
             "dispersion": self._shapes(response, t, values).sensitivity(phi, digamma_excess(phi))
@@ -102,9 +100,7 @@ class Beta(LinkedFamily):
         phi = values["dispersion"]
         return special.betainc(phi * mean, phi * (1 - mean), response.y)
 
-    def _sample(
-        self, mean: Array, values: Values, trials: Array | None, rng: np.random.Generator
-    ) -> Array:
+    def _sample(self, mean: Array, values: Values, trials: Array | None, rng: Rng) -> Array:
         phi = values["dispersion"]
         # A small shape can round a draw to 0 or 1, which the family could not then be fitted to.
         return np.clip(rng.beta(phi * mean, phi * (1 - mean)), 1e-300, 1 - 1e-16)

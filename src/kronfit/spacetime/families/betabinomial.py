@@ -3,9 +3,9 @@
 import numpy as np
 from scipy import special
 
-from kronfit.arrays import Array
+from kronfit.arrays import Array, Rng
 from kronfit.kernels.parameter import Parameter, Positive
-from kronfit.spacetime.families.base import Response, Sensitivity, Slopes, Values
+from kronfit.spacetime.families.base import Response, Sensitivities, Slopes, Values
 from kronfit.spacetime.families.beta import Shapes
 from kronfit.spacetime.families.binomial import Binomial
 from kronfit.spacetime.families.linked import SPAN
@@ -63,9 +63,7 @@ class BetaBinomial(Binomial):
         # Where one shape is below 1, the information is near the chance of a rare outcome.
         return np.maximum(quasi, np.minimum(p * q * (phi * np.log1p(n / phi)), 0.5))
 
-    def _sensitivities(
-        self, response: Response, t: Array, values: Values
-    ) -> dict[str, Sensitivity]:
+    def _sensitivities(self, response: Response, t: Array, values: Values) -> Sensitivities:
         n, phi = response.size, values["dispersion"]
         rest = -log_rising_slope(phi, n) - n / phi
         return {"dispersion": self._shapes(response, t, values).sensitivity(phi, rest)}
@@ -82,9 +80,7 @@ class BetaBinomial(Binomial):
         out[middle] = _beta_below(a[middle], b[middle], y[middle] + 1, (n - y)[middle])
         return np.clip(out, 0.0, 1.0)
 
-    def _sample(
-        self, mean: Array, values: Values, trials: Array | None, rng: np.random.Generator
-    ) -> Array:
+    def _sample(self, mean: Array, values: Values, trials: Array | None, rng: Rng) -> Array:
         phi = values["dispersion"]
         return super()._sample(rng.beta(phi * mean, phi * (1 - mean)), values, trials, rng)
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 import numpy as np
 from scipy import special
 
-from kronfit.arrays import Array
+from kronfit.arrays import Array, Rng
 from kronfit.spacetime.families.base import Response, Slopes, Values
 from kronfit.spacetime.families.linked import LinkedFamily
 from kronfit.spacetime.families.poisson import not_a_count
@@ -59,7 +59,5 @@ class Binomial(LinkedFamily):
         y, n = response.y, response.size
         return np.where(y < n, beta_above(y + 1, np.maximum(n - y, 1), mean), 1.0)
 
-    def _sample(
-        self, mean: Array, values: Values, trials: Array | None, rng: np.random.Generator
-    ) -> Array:
+    def _sample(self, mean: Array, values: Values, trials: Array | None, rng: Rng) -> Array:
         return rng.binomial(1 if trials is None else trials.astype(np.int64), mean)

@@ -3,9 +3,9 @@
 import numpy as np
 from scipy import special
 
-from kronfit.arrays import Array
+from kronfit.arrays import Array, Rng
 from kronfit.kernels.parameter import Parameter
-from kronfit.spacetime.families.base import Response, Sensitivity, Slopes, Values
+from kronfit.spacetime.families.base import Response, Sensitivities, Slopes, Values
 from kronfit.spacetime.families.linked import LinkedFamily, dispersion, scaled_out
 from kronfit.spacetime.families.special import digamma_excess, stirling_error
 
@@ -51,9 +51,7 @@ class Gamma(Amounts):
         weight = response.y * np.exp(-t) * shape
         return Slopes(weight - shape, weight, -weight)
 
-    def _sensitivities(
-        self, response: Response, t: Array, values: Values
-    ) -> dict[str, Sensitivity]:
+    def _sensitivities(self, response: Response, t: Array, values: Values) -> Sensitivities:
         phi = values["dispersion"]
         kernel, slopes = self._kernel(response, t, values), self._slopes(response, t, values)
         return {"dispersion": scaled_out(kernel, slopes, digamma_excess(1 / phi) / phi**2, phi)}
@@ -62,8 +60,6 @@ class Gamma(Amounts):
         shape = 1 / values["dispersion"]
         return special.gammainc(shape, shape * response.y / mean)
 
-    def _sample(
-        self, mean: Array, values: Values, trials: Array | None, rng: np.random.Generator
-    ) -> Array:
+    def _sample(self, mean: Array, values: Values, trials: Array | None, rng: Rng) -> Array:
         phi = values["dispersion"]
         return np.maximum(rng.gamma(1 / phi, mean * phi), 1e-300)

@@ -3,9 +3,9 @@
 import numpy as np
 from scipy import special
 
-from kronfit.arrays import Array
+from kronfit.arrays import Array, Rng
 from kronfit.kernels.parameter import Parameter
-from kronfit.spacetime.families.base import Response, Sensitivity, Slopes, Values
+from kronfit.spacetime.families.base import Response, Sensitivities, Slopes, Values
 from kronfit.spacetime.families.linked import LinkedFamily, dispersion, scaled_out
 
 
@@ -52,9 +52,7 @@ class GaussianFamily(Unbounded):
     def _information(self, response: Response, t: Array, values: Values) -> Array:
         return np.full(t.shape, 1 / values["dispersion"])
 
-    def _sensitivities(
-        self, response: Response, t: Array, values: Values
-    ) -> dict[str, Sensitivity]:
+    def _sensitivities(self, response: Response, t: Array, values: Values) -> Sensitivities:
         phi = values["dispersion"]
         kernel, slopes = self._kernel(response, t, values), self._slopes(response, t, values)
         return {"dispersion": scaled_out(kernel, slopes, -0.5 / phi, phi)}
@@ -62,7 +60,5 @@ class GaussianFamily(Unbounded):
     def _cdf(self, response: Response, mean: Array, values: Values) -> Array:
         return special.ndtr((response.y - mean) / np.sqrt(values["dispersion"]))
 
-    def _sample(
-        self, mean: Array, values: Values, trials: Array | None, rng: np.random.Generator
-    ) -> Array:
+    def _sample(self, mean: Array, values: Values, trials: Array | None, rng: Rng) -> Array:
         return rng.normal(mean, np.sqrt(values["dispersion"]))

@@ -2,9 +2,16 @@
 
 import numpy as np
 
-from kronfit.arrays import Array
+from kronfit.arrays import Array, Rng
 from kronfit.kernels.parameter import Between, Parameter
-from kronfit.spacetime.families.base import Family, Response, Sensitivity, Slopes, Values
+from kronfit.spacetime.families.base import (
+    Family,
+    Response,
+    Sensitivities,
+    Sensitivity,
+    Slopes,
+    Values,
+)
 from kronfit.spacetime.families.linked import SPAN
 from kronfit.spacetime.families.poisson import Counts
 from kronfit.spacetime.families.special import log_logistic_pair, logistic_pair
@@ -59,9 +66,7 @@ class ZeroInflated(Family):
         r, _ = self._shares(response, eta, values)
         return np.maximum(r, 1e-8) * self.counts.information(response, eta, values)
 
-    def sensitivities(
-        self, response: Response, eta: Array, values: Values
-    ) -> dict[str, Sensitivity]:
+    def sensitivities(self, response: Response, eta: Array, values: Values) -> Sensitivities:
         zero = values["zero"]
         s, w, _ = self.counts.slopes(response, eta, values)
         r, extra = self._shares(response, eta, values)
@@ -92,8 +97,6 @@ class ZeroInflated(Family):
         lower, upper = self.counts.cdf(response, eta, values)
         return zero * (response.y > 0) + (1 - zero) * lower, zero + (1 - zero) * upper
 
-    def sample(
-        self, eta: Array, values: Values, trials: Array | None, rng: np.random.Generator
-    ) -> Array:
+    def sample(self, eta: Array, values: Values, trials: Array | None, rng: Rng) -> Array:
         counts = self.counts.sample(eta, values, trials, rng)
         return np.where(rng.random(counts.shape) < values["zero"], 0.0, counts)

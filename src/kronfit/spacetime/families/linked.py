@@ -5,10 +5,17 @@ from typing import ClassVar
 
 import numpy as np
 
-from kronfit.arrays import Array
+from kronfit.arrays import Array, Rng
 from kronfit.errors import InputError
 from kronfit.kernels.parameter import Parameter, Positive
-from kronfit.spacetime.families.base import Family, Response, Sensitivity, Slopes, Values
+from kronfit.spacetime.families.base import (
+    Family,
+    Response,
+    Sensitivities,
+    Sensitivity,
+    Slopes,
+    Values,
+)
 from kronfit.spacetime.families.links import CHANGES, LINKS, Jet
 
 SPAN = 1e8
@@ -46,9 +53,7 @@ class LinkedFamily(Family):
     @abstractmethod
     def _information(self, response: Response, t: Array, values: Values) -> Array: ...
 
-    def _sensitivities(
-        self, response: Response, t: Array, values: Values
-    ) -> dict[str, Sensitivity]:
+    def _sensitivities(self, response: Response, t: Array, values: Values) -> Sensitivities:
         return {}
 
     @abstractmethod
@@ -56,9 +61,7 @@ class LinkedFamily(Family):
         """P(Y <= y). A discrete family is also asked at y = -1, where its answer is ignored."""
 
     @abstractmethod
-    def _sample(
-        self, mean: Array, values: Values, trials: Array | None, rng: np.random.Generator
-    ) -> Array: ...
+    def _sample(self, mean: Array, values: Values, trials: Array | None, rng: Rng) -> Array: ...
 
     def _change(self, eta: Array) -> Jet | None:
         return None if self.link == self.links[0] else CHANGES[self.links[0], self.link](eta)
@@ -89,9 +92,7 @@ class LinkedFamily(Family):
             return self._information(response, eta, values)
         return self._information(response, jet[0], values) * jet[1] ** 2
 
-    def sensitivities(
-        self, response: Response, eta: Array, values: Values
-    ) -> dict[str, Sensitivity]:
+    def sensitivities(self, response: Response, eta: Array, values: Values) -> Sensitivities:
         if (jet := self._change(eta)) is None:
             return self._sensitivities(response, eta, values)
         return {
@@ -124,9 +125,7 @@ class LinkedFamily(Family):
         lower = self._cdf(Response(response.y - 1, response.trials), mean, values)
         return np.where(response.y > 0, lower, 0.0), upper
 
-    def sample(
-        self, eta: Array, values: Values, trials: Array | None, rng: np.random.Generator
-    ) -> Array:
+    def sample(self, eta: Array, values: Values, trials: Array | None, rng: Rng) -> Array:
         return np.asarray(self._sample(self._inside(eta), values, trials, rng), dtype=float)
 
 

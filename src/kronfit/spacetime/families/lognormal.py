@@ -6,9 +6,9 @@ Under the log link, eta is therefore the log of the mean of y, not the mean of l
 import numpy as np
 from scipy import special
 
-from kronfit.arrays import Array
+from kronfit.arrays import Array, Rng
 from kronfit.kernels.parameter import Parameter
-from kronfit.spacetime.families.base import Response, Sensitivity, Slopes, Values
+from kronfit.spacetime.families.base import Response, Sensitivities, Sensitivity, Slopes, Values
 from kronfit.spacetime.families.gamma import Amounts
 from kronfit.spacetime.families.linked import dispersion
 
@@ -37,9 +37,7 @@ class Lognormal(Amounts):
         weight = self._information(response, t, values)
         return Slopes(self._residual(response, t, values) * weight, weight, np.zeros(t.shape))
 
-    def _sensitivities(
-        self, response: Response, t: Array, values: Values
-    ) -> dict[str, Sensitivity]:
+    def _sensitivities(self, response: Response, t: Array, values: Values) -> Sensitivities:
         score, weight, _ = self._slopes(response, t, values)
         log_density = (score * score - score - weight) / 2
         return {"dispersion": Sensitivity(log_density, (0.5 - score) * weight, -weight * weight)}
@@ -48,8 +46,6 @@ class Lognormal(Amounts):
         residual = self._residual(response, np.log(mean), values)
         return special.ndtr(residual / np.sqrt(values["dispersion"]))
 
-    def _sample(
-        self, mean: Array, values: Values, trials: Array | None, rng: np.random.Generator
-    ) -> Array:
+    def _sample(self, mean: Array, values: Values, trials: Array | None, rng: Rng) -> Array:
         phi = values["dispersion"]
         return rng.lognormal(np.log(mean) - phi / 2, np.sqrt(phi))

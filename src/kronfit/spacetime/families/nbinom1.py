@@ -3,9 +3,9 @@
 import numpy as np
 from scipy import special
 
-from kronfit.arrays import Array
+from kronfit.arrays import Array, Rng
 from kronfit.kernels.parameter import Parameter, Positive
-from kronfit.spacetime.families.base import Response, Sensitivity, Slopes, Values
+from kronfit.spacetime.families.base import Response, Sensitivities, Sensitivity, Slopes, Values
 from kronfit.spacetime.families.linked import SPAN
 from kronfit.spacetime.families.poisson import Counts, draw_poisson
 from kronfit.spacetime.families.special import beta_above, log_rising, rising_slopes
@@ -47,9 +47,7 @@ class NegativeBinomial1(Counts):
         phi = values["dispersion"]
         return _shape(t, phi) * np.log1p(phi)
 
-    def _sensitivities(
-        self, response: Response, t: Array, values: Values
-    ) -> dict[str, Sensitivity]:
+    def _sensitivities(self, response: Response, t: Array, values: Values) -> Sensitivities:
         phi = values["dispersion"]
         score, weight, weight_slope = self._slopes(response, t, values)
         shrunk = np.exp(t) / (1 + phi)
@@ -65,9 +63,7 @@ class NegativeBinomial1(Counts):
         phi = values["dispersion"]
         return beta_above(response.y + 1, mean / phi, phi / (1 + phi))
 
-    def _sample(
-        self, mean: Array, values: Values, trials: Array | None, rng: np.random.Generator
-    ) -> Array:
+    def _sample(self, mean: Array, values: Values, trials: Array | None, rng: Rng) -> Array:
         phi = values["dispersion"]
         return draw_poisson(rng.gamma(mean / phi, phi), rng)
 

@@ -3,9 +3,9 @@
 import numpy as np
 from scipy import special
 
-from kronfit.arrays import Array
+from kronfit.arrays import Array, Rng
 from kronfit.kernels.parameter import Parameter, Positive
-from kronfit.spacetime.families.base import Response, Sensitivity, Slopes, Values
+from kronfit.spacetime.families.base import Response, Sensitivities, Sensitivity, Slopes, Values
 from kronfit.spacetime.families.linked import SPAN
 from kronfit.spacetime.families.poisson import Counts, draw_poisson
 from kronfit.spacetime.families.special import beta_above, log_rising, log_rising_slope
@@ -38,9 +38,7 @@ class NegativeBinomial2(Counts):
     def _information(self, response: Response, t: Array, values: Values) -> Array:
         return 1 / (np.exp(-t) + 1 / values["dispersion"])
 
-    def _sensitivities(
-        self, response: Response, t: Array, values: Values
-    ) -> dict[str, Sensitivity]:
+    def _sensitivities(self, response: Response, t: Array, values: Values) -> Sensitivities:
         y, k, mean = response.y, values["dispersion"], np.exp(t)
         counts, index = np.unique(y, return_inverse=True)
         p, q = mean / (k + mean), k / (k + mean)
@@ -52,8 +50,6 @@ class NegativeBinomial2(Counts):
         k = values["dispersion"]
         return beta_above(response.y + 1, k, mean / (k + mean))
 
-    def _sample(
-        self, mean: Array, values: Values, trials: Array | None, rng: np.random.Generator
-    ) -> Array:
+    def _sample(self, mean: Array, values: Values, trials: Array | None, rng: Rng) -> Array:
         k = values["dispersion"]
         return draw_poisson(rng.gamma(k, mean / k), rng)

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import special
 
-from kronfit.arrays import Array
+from kronfit.arrays import Array, Rng
 from kronfit.spacetime.families.base import Response, Slopes, Values
 from kronfit.spacetime.families.linked import LinkedFamily
 
@@ -12,7 +12,7 @@ def not_a_count(x: Array) -> Array:
     return (x < 0) | (x != np.round(x))
 
 
-def draw_poisson(mean: Array, rng: np.random.Generator) -> Array:
+def draw_poisson(mean: Array, rng: Rng) -> Array:
     """Counts as floats. NumPy refuses a mean near 1e19; past 1e18 the noise is under 1e-9 of it."""
     return np.where(mean > 1e18, mean, rng.poisson(np.minimum(mean, 1e18)))
 
@@ -49,7 +49,5 @@ class Poisson(Counts):
     def _cdf(self, response: Response, mean: Array, values: Values) -> Array:
         return special.gammaincc(response.y + 1, mean)
 
-    def _sample(
-        self, mean: Array, values: Values, trials: Array | None, rng: np.random.Generator
-    ) -> Array:
+    def _sample(self, mean: Array, values: Values, trials: Array | None, rng: Rng) -> Array:
         return draw_poisson(mean, rng)

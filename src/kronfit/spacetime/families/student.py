@@ -3,9 +3,9 @@
 import numpy as np
 from scipy import special
 
-from kronfit.arrays import Array
+from kronfit.arrays import Array, Rng
 from kronfit.kernels.parameter import Parameter, Positive
-from kronfit.spacetime.families.base import Response, Sensitivity, Slopes, Values
+from kronfit.spacetime.families.base import Response, Sensitivities, Sensitivity, Slopes, Values
 from kronfit.spacetime.families.gaussian import Unbounded
 from kronfit.spacetime.families.linked import SPAN, dispersion
 from kronfit.spacetime.families.special import log_rising, log_rising_slope
@@ -42,9 +42,7 @@ class Student(Unbounded):
         # The EM weight: unlike the expected one, it gives full-length steps far from the data.
         return self._parts(response, t, values)[1]
 
-    def _sensitivities(
-        self, response: Response, t: Array, values: Values
-    ) -> dict[str, Sensitivity]:
+    def _sensitivities(self, response: Response, t: Array, values: Values) -> Sensitivities:
         phi, df = values["dispersion"], values["df"]
         r, h, u = self._parts(response, t, values)
         # Derivatives in log(df dispersion), then those through the factor df + 1.
@@ -62,7 +60,5 @@ class Student(Unbounded):
     def _cdf(self, response: Response, mean: Array, values: Values) -> Array:
         return special.stdtr(values["df"], (response.y - mean) / np.sqrt(values["dispersion"]))
 
-    def _sample(
-        self, mean: Array, values: Values, trials: Array | None, rng: np.random.Generator
-    ) -> Array:
+    def _sample(self, mean: Array, values: Values, trials: Array | None, rng: Rng) -> Array:
         return mean + np.sqrt(values["dispersion"]) * rng.standard_t(values["df"], mean.shape)

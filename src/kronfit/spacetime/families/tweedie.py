@@ -3,9 +3,9 @@
 import numpy as np
 from scipy import special
 
-from kronfit.arrays import Array
+from kronfit.arrays import Array, Rng
 from kronfit.kernels.parameter import Between, Parameter
-from kronfit.spacetime.families.base import Response, Sensitivity, Slopes, Values
+from kronfit.spacetime.families.base import Response, Sensitivities, Sensitivity, Slopes, Values
 from kronfit.spacetime.families.linked import SPAN, LinkedFamily, dispersion, scaled_out
 from kronfit.spacetime.families.poisson import draw_poisson
 from kronfit.spacetime.families.special import stirling_error
@@ -69,9 +69,7 @@ class Tweedie(LinkedFamily):
     def _information(self, response: Response, t: Array, values: Values) -> Array:
         return np.exp((2 - values["power"]) * t) / values["dispersion"]
 
-    def _sensitivities(
-        self, response: Response, t: Array, values: Values
-    ) -> dict[str, Sensitivity]:
+    def _sensitivities(self, response: Response, t: Array, values: Values) -> Sensitivities:
         a, b = self._parts(response, t, values)
         u, v = values["power"] - 1, 2 - values["power"]
         kernel, slopes = -a / u - b / v, self._slopes(response, t, values)
@@ -100,9 +98,7 @@ class Tweedie(LinkedFamily):
         out[summed] += _gamma_mixture(x[summed], rate[summed], alpha)
         return np.minimum(out, 1.0)
 
-    def _sample(
-        self, mean: Array, values: Values, trials: Array | None, rng: np.random.Generator
-    ) -> Array:
+    def _sample(self, mean: Array, values: Values, trials: Array | None, rng: Rng) -> Array:
         rate, alpha, scale = _compound(mean, values)
         return rng.gamma(alpha * draw_poisson(rate, rng), scale)
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kronfit.arrays import Array
+from kronfit.arrays import Array, Rng
 from kronfit.limits import require_memory
 from kronfit.linalg.blas import matmul, threads_for
 from kronfit.linalg.symmetric import root
@@ -48,7 +48,7 @@ class FieldSampler:
             32.0 * self.size, f"A draw on {self.size:,} cells", "Use fewer sites or times."
         )
 
-    def draw(self, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
+    def draw(self, count: int, rng: Rng) -> tuple[Array, Array]:
         field, grid = self._field, self._field.grid
         if self._root is not None:
             x = matmul(rng.standard_normal((count, self._root.shape[1])), self._root.T)
@@ -77,7 +77,7 @@ class PriorSampler:
         ]
         self.size = rows + self._new + sum(part.size for part in self._parts)
 
-    def draw(self, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
+    def draw(self, count: int, rng: Rng) -> tuple[Array, Array]:
         own, new = np.zeros((count, self._rows)), np.zeros((count, self._new))
         for part in self._parts:
             drawn = part.draw(count, rng)
@@ -103,7 +103,7 @@ class PosteriorSampler:
                 x /= rate
             self._sweeps += int(-3.5 / math.log(min(rate, 0.99)))
 
-    def draw(self, count: int, rng: np.random.Generator) -> tuple[Array, Array, Array]:
+    def draw(self, count: int, rng: Rng) -> tuple[Array, Array, Array]:
         """Errors at the fitted rows; and at the targets, a prior draw and the v of its K* v."""
         weights, error = self._posterior.weights, np.zeros((count, len(self._negative)))
         for _ in range(self._sweeps):
@@ -115,7 +115,7 @@ class PosteriorSampler:
         return error, new, rhs - weights * estimate
 
 
-def posterior_draws(latent: Latent, rows: Rows, count: int, rng: np.random.Generator) -> Array:
+def posterior_draws(latent: Latent, rows: Rows, count: int, rng: Rng) -> Array:
     """(count, rows) draws of eta, with the uncertainty of the estimates."""
     n = len(rows.offset)
     require_memory(16.0 * count * n, f"{count:,} draws at {n:,} rows", "Ask for fewer draws.")
@@ -138,7 +138,7 @@ def posterior_draws(latent: Latent, rows: Rows, count: int, rng: np.random.Gener
     return draws
 
 
-def fitted_draw(latent: Latent, rng: np.random.Generator) -> Array:
+def fitted_draw(latent: Latent, rng: Rng) -> Array:
     """One draw of eta at the fitted rows, given the estimates."""
     with threads_for(latent.model.solver.order):
         return latent.point.eta + latent.point.shift + PosteriorSampler(latent).draw(1, rng)[0][0]
@@ -150,7 +150,7 @@ def prior_eta(
     theta: Array,
     rows: Rows,
     count: int,
-    rng: np.random.Generator,
+    rng: Rng,
     new: bool = False,
 ) -> Array:
     """Draws of eta, one a row, with fresh values of every term: at fitted or `new` rows."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import logsumexp
 
-from kronfit.arrays import Array
+from kronfit.arrays import Array, Rng
 from kronfit.spacetime.families.base import Family, Response, Values
 
 DRAWS = 399
@@ -28,7 +28,7 @@ class Forecast:
         trials = None if self.trials is None else self.trials[rows]
         return Forecast(self.family, self.values, self.centre[rows], self.variance[rows], trials)
 
-    def sample(self, count: int, rng: np.random.Generator) -> Array:
+    def sample(self, count: int, rng: Rng) -> Array:
         noise = rng.standard_normal((count, self.centre.size))
         eta = self.centre + np.sqrt(self.variance) * noise
         return self.family.sample(eta, self.values, self.trials, rng)
@@ -74,18 +74,14 @@ class Forecast:
         return total + self.family.log_constant(response, self.values)
 
 
-def score_rows(
-    parts: Sequence[Forecast], y: Array, level: float, rng: np.random.Generator
-) -> dict[str, Array]:
+def score_rows(parts: Sequence[Forecast], y: Array, level: float, rng: Rng) -> dict[str, Array]:
     """`log_score`, `crps` and `covered`. Two parts are those of a hurdle model."""
     chunks = [slice(first, first + _CHUNK) for first in range(0, len(y), _CHUNK)]
     scored = [_score([part.take(c) for part in parts], y[c], level, rng) for c in chunks]
     return {name: np.concatenate([chunk[name] for chunk in scored]) for name in scored[0]}
 
 
-def _score(
-    parts: Sequence[Forecast], y: Array, level: float, rng: np.random.Generator
-) -> dict[str, Array]:
+def _score(parts: Sequence[Forecast], y: Array, level: float, rng: Rng) -> dict[str, Array]:
     if len(parts) == 1:
         log_score = parts[0].log_density(y)
     else:

@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.special import ndtr, ndtri
 
 from kronfit.arguments import number
-from kronfit.arrays import Array, Seed, generator_from
+from kronfit.arrays import Array, Rng, Seed, generator_from
 from kronfit.errors import InputError
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.fields.targets import blocks
@@ -170,15 +170,15 @@ class Predictor:
             )
         return result
 
-    def draws(self, count: int, scale: str, rng: np.random.Generator) -> Array:
+    def draws(self, count: int, scale: str, rng: Rng) -> Array:
         if scale == "link":
             return posterior_draws(self._only("a link scale").latent, self.rows[0], count, rng)
         return self._respond(self._etas(count, True, rng), None, None)
 
-    def simulate(self, count: int, conditional: bool, rng: np.random.Generator) -> Array:
+    def simulate(self, count: int, conditional: bool, rng: Rng) -> Array:
         return self._respond(self._etas(count, conditional, rng), self.trials, rng)
 
-    def _etas(self, count: int, conditional: bool, rng: np.random.Generator) -> list[Array]:
+    def _etas(self, count: int, conditional: bool, rng: Rng) -> list[Array]:
         return [
             posterior_draws(fit.latent, rows, count, rng)
             if conditional

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import ndtri
 
-from kronfit.arrays import Array
+from kronfit.arrays import Array, Rng
 from kronfit.spacetime.posterior.draws import fitted_draw
 from kronfit.spacetime.results.estimates import Estimates
 
 _EDGE = 2.0**-53
 
 
-def residuals(fits: Sequence[Estimates], scale: str, rng: np.random.Generator) -> Array:
+def residuals(fits: Sequence[Estimates], scale: str, rng: Rng) -> Array:
     """A second fit is for the rows above zero."""
     # A stream of its own: data simulated from the same seed would share their noise with the draw.
     generator = np.random.default_rng(rng.integers(2**63))

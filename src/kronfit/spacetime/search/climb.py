@@ -117,7 +117,7 @@ def backtrack(
                 rise = (slope + share * (step @ trial.gradient)) / 2
             slack = point.slack + trial.slack + 1e-8 + 1e-11 * abs(point.value)
             incomparable = rules.noisy and trial.rough != point.rough
-            if rise > -slack or incomparable or not step.any():
+            if rise > rules.sufficient_rise * slope - slack or incomparable or not step.any():
                 return trial, share
             shrink = float(np.clip(slope / (2 * (slope - rise)), 0.1, 0.5))  # to a parabola's top
         if not step.any():

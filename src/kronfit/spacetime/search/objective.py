@@ -24,6 +24,8 @@ class Settings:
     #: Backtracking ends at this share of a step, and retreats by this one from an undefined point.
     shortest_share: float = 1e-3
     retreat: float = 0.3
+    #: A step must rise by this share of what its slope promises (Armijo's condition).
+    sufficient_rise: float = 1e-4
     #: An evaluation may be off by this share of the gain, and is rough until the gain is this low.
     error_share: float = 0.03
     rough_until: float = 0.1

@@ -21,7 +21,16 @@ from kronfit.spacetime.fields.targets import (
     cross_rows,
     prior_variance,
 )
-from kronfit.spacetime.solvers.base import PLAIN, Cost, Posterior, Solver, Stopping, Sweep, seconds
+from kronfit.spacetime.solvers.base import (
+    PLAIN,
+    Cost,
+    Posterior,
+    Solver,
+    Stopping,
+    Sweep,
+    Wrapped,
+    seconds,
+)
 
 
 class NoField(Solver, Posterior):
@@ -70,12 +79,14 @@ class Augmented(Solver):
         return SmallTerms(self.main.condition(theta, weights), self.columns, fields)
 
 
-class LowRank(Posterior):
-    """`base` with further columns. As it stands their prior is flat, which gives REML."""
+class LowRank(Wrapped):
+    """`base` with further columns. As it stands their prior is flat, which gives REML.
+
+    `variance_at` is then given the coefficients, whose uncertainty the caller adds.
+    """
 
     def __init__(self, base: Posterior, columns: Array) -> None:
-        self.base, self.weights, self.fields = base, base.weights, base.fields
-        self.rough = base.rough
+        super().__init__(base, base.weights)
         self._moved = columns - base.solve(columns * self.weights, Stopping("columns", 1e-9))
         self._information = self._project(columns, self._moved * self.weights)
         system, half_prior = self._system()
@@ -91,12 +102,6 @@ class LowRank(Posterior):
     def _system(self) -> tuple[Array, Array]:
         return self._information.copy(), np.eye(len(self._information))
 
-    def logdet(self) -> float:
-        return self.base.logdet() + self._logdet
-
-    def logdet_error(self) -> float:
-        return self.base.logdet_error()
-
     def coefficients(self, block: Array) -> Array:
         """The columns' coefficients within `solve(block)`."""
         return matmul(matmul(block, self._gain.T), self.half)
@@ -108,16 +113,6 @@ class LowRank(Posterior):
         variances, gradient = self.base.sweep(parameters)
         gradient = gradient - self.base.quadratics(self._gain * self.weights, parameters)
         return Sweep(variances + np.einsum("ij,ij->j", self._gain, self._gain), gradient)
-
-    def derivatives(self, vector: Array) -> dict[int, Array]:
-        return self.base.derivatives(vector)
-
-    def quadratics(self, block: Array, parameters: int) -> Array:
-        return self.base.quadratics(block, parameters)
-
-    def variance_at(self, targets: Sequence[Target]) -> Array:
-        """Given the coefficients, whose uncertainty the caller adds."""
-        return self.base.variance_at(targets)
 
 
 class SmallTerms(LowRank):

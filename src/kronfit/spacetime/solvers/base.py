@@ -88,6 +88,29 @@ class Posterior(ABC):
         return sums
 
 
+class Wrapped(Posterior):
+    """A posterior that adds to another, `base`, and by default passes the work on to it."""
+
+    def __init__(self, base: Posterior, weights: Array, logdet: float = 0.0) -> None:
+        self.base, self.weights, self.fields, self.rough = base, weights, base.fields, base.rough
+        self._logdet = logdet
+
+    def logdet(self) -> float:
+        return self.base.logdet() + self._logdet
+
+    def logdet_error(self) -> float:
+        return self.base.logdet_error()
+
+    def derivatives(self, vector: Array) -> dict[int, Array]:
+        return self.base.derivatives(vector)
+
+    def quadratics(self, block: Array, parameters: int) -> Array:
+        return self.base.quadratics(block, parameters)
+
+    def variance_at(self, targets: Sequence[Target]) -> Array:
+        return self.base.variance_at(targets)
+
+
 class Solver(ABC):
     """`grids` are the terms, in the order in which posteriors hold their fields."""
 

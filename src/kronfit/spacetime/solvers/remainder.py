@@ -9,8 +9,7 @@ import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.spacetime.fields.grid import Field, Grid
-from kronfit.spacetime.fields.targets import Target
-from kronfit.spacetime.solvers.base import PLAIN, Posterior, Solver, Stopping, Sweep
+from kronfit.spacetime.solvers.base import PLAIN, Posterior, Solver, Stopping, Sweep, Wrapped
 
 
 def lost_variance(field: Field) -> dict[int, Array]:
@@ -46,39 +45,29 @@ class WithRemainder(Solver):
         return RemainderPosterior(base, weights, noise, slopes)
 
 
-class RemainderPosterior(Posterior):
+class RemainderPosterior(Wrapped):
     def __init__(
         self, base: Posterior, weights: Array, noise: Array, slopes: dict[int, Array]
     ) -> None:
-        self._base, self.fields, self.weights = base, base.fields, weights
-        self.rough = base.rough
+        super().__init__(base, weights, float(np.log1p(noise * weights).sum()))
         self._noise, self._slopes, self._kept = noise, slopes, 1 / (1 + noise * weights)
 
-    def logdet(self) -> float:
-        return self._base.logdet() - float(np.log(self._kept).sum())
-
-    def logdet_error(self) -> float:
-        return self._base.logdet_error()
-
     def solve(self, block: Array, stopping: Stopping = PLAIN) -> Array:
-        return self._kept * (self._noise * block + self._base.solve(self._kept * block, stopping))
+        return self._kept * (self._noise * block + self.base.solve(self._kept * block, stopping))
 
     def sweep(self, parameters: int) -> Sweep:
-        variances, gradient = self._base.sweep(parameters)
-        diagonal = self._base.weights * (1 - self._base.weights * variances)
+        variances, gradient = self.base.sweep(parameters)
+        diagonal = self.base.weights * (1 - self.base.weights * variances)
         for slot, slope in self._slopes.items():
             gradient[slot] += (diagonal * slope).sum()
         return Sweep(self._kept * (self._noise + self._kept * variances), gradient)
 
     def derivatives(self, vector: Array) -> dict[int, Array]:
-        slopes = self._base.derivatives(vector)
+        slopes = self.base.derivatives(vector)
         return {k: slope + self._slopes.get(k, 0.0) * vector for k, slope in slopes.items()}
 
     def quadratics(self, block: Array, parameters: int) -> Array:
-        sums, squares = self._base.quadratics(block, parameters), (block**2).sum(axis=0)
+        sums, squares = self.base.quadratics(block, parameters), (block**2).sum(axis=0)
         for slot, slope in self._slopes.items():
             sums[slot] += (squares * slope).sum()
         return sums
-
-    def variance_at(self, targets: Sequence[Target]) -> Array:
-        return self._base.variance_at(targets)

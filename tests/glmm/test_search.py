@@ -1,0 +1,61 @@
+"""The search, on objectives that are not likelihoods of a GLMM."""
+
+import numpy as np
+import pytest
+from scipy.optimize import rosen, rosen_der, rosen_hess
+
+from kronfit.progress import Progress
+from kronfit.spacetime.search.maximum import maximise
+from kronfit.spacetime.search.objective import EXACT, Bounds, Point, Stalled, Undefined
+
+
+class Plain:
+    """A function with its gradient, and a curvature that tells nothing."""
+
+    settings, p, known, settled, costly = EXACT, 0, 0, 1e-9, False
+
+    def __init__(self, value, gradient):
+        self.value, self.gradient = value, gradient
+
+    def evaluate(self, x, near=None, tolerance=0.0, rough=False):
+        return Point(x, self.value(x), self.gradient(x), np.eye(len(x)), 0.0, 0.0, False)
+
+    def gradient_beside(self, x, near, rough):
+        return self.gradient(x)
+
+    def top(self, *start, limit=20.0):
+        x = np.array(start, float)
+        bounds, quiet = Bounds(0 * x - limit, 0 * x + limit, 0 * x), Progress("", None, False)
+        found = maximise(self, self.evaluate(x), bounds, True, [], quiet)
+        return found.point.x + found.step, found.peak
+
+
+def test_a_curved_valley():
+    x, peak = Plain(lambda x: -rosen(x), lambda x: -rosen_der(x)).top(-1.2, 1.0, 0.5)
+    np.testing.assert_allclose(x, 1, atol=1e-3)
+    np.testing.assert_allclose(peak.covariance, np.linalg.inv(rosen_hess(np.ones(3))), rtol=0.3)
+
+
+def test_a_saddle_is_left():
+    objective = Plain(
+        lambda x: x[0] ** 2 - x[0] ** 4 / 2 - x[1] ** 2,
+        lambda x: np.array([2 * x[0] - 2 * x[0] ** 3, -2 * x[1]]),
+    )
+    np.testing.assert_allclose(np.abs(objective.top(0.0, 1.0)[0]), [1, 0], atol=1e-3)
+
+
+def test_an_undefined_region_is_avoided():
+    def value(x):
+        if x[0] <= 0:
+            raise Undefined
+        return np.log(x[0]) - 5 * x[0]
+
+    assert Plain(value, lambda x: 1 / x - 5).top(1.0)[0] == pytest.approx(0.2, abs=1e-4)
+
+
+def test_a_bound_is_an_answer_only_where_the_objective_has_levelled_out():
+    _, peak = Plain(lambda x: -np.exp(x[0]), lambda x: -np.exp(x)).top(0.0)
+    assert peak.undetermined.all()
+    with pytest.raises(Stalled) as caught:
+        Plain(lambda x: x[0], np.ones_like).top(0.0)
+    assert caught.value.bound == 0
