@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kronfit.arguments import number, whole_number
+from kronfit.arguments import number, one_of, whole_number
 from kronfit.arrays import Array, Seed, generator_from
 from kronfit.errors import InputError, NotEstimableError
 from kronfit.spacetime.estimation.model import Options, build_model
@@ -31,6 +31,7 @@ def glmm(
     neighbours: Any = None,
     objects: Mapping[str, Any] | None = None,
     missing: str = "raise",
+    method: str = "auto",
     reml: bool = False,
     solver: str = "auto",
     start: Fit | HurdleFit | Mapping[Any, float] | None = None,
@@ -48,9 +49,10 @@ def glmm(
     P(variance > threshold), P(range < threshold) or P(|rho| > threshold). `rng` seeds the iterative
     solver; the others are not random.
     """
+    one_of("method", method, ("auto", "laplace", "ep"))
     seed = int(generator_from(rng).integers(2**31))
     options = Options(
-        bool(reml), solver, _named("fixed", fixed), _named("priors", priors), {}, seed
+        bool(reml), solver, _named("fixed", fixed), _named("priors", priors), {}, seed, method
     )
     reading: dict[str, Any] = {"trials": trials, "weights": weights, "missing": missing}
     reading |= {"neighbours": neighbours, "objects": objects}

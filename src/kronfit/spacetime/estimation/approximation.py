@@ -14,7 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -32,6 +32,23 @@ COSTLY = 4e8  # the work of a pass from which differences are tried in single pr
 ROUNDING = 1e-6  # what a rough evaluation may do to the value, for each row
 
 
+class Guess(NamedTuple):
+    """Where to start: eta, and perhaps normal stand-ins for the likelihoods with slopes `a` there."""
+
+    eta: Array | None = None
+    weights: Array | None = None
+    a: Array | None = None
+
+
+class SiteState(NamedTuple):
+    """What expectation propagation hands on: by row, the weights that it would use next and the
+    slopes of their logarithms in eta; and the number of nodes of its quadrature."""
+
+    weights: Array
+    growth: Array
+    nodes: int
+
+
 class Normal(NamedTuple):
     """The approximation at one x, with the centre f and the log-likelihood `value`.
 
@@ -47,9 +64,10 @@ class Normal(NamedTuple):
     value: float
     slack: float
     by_family: dict[int, tuple[Array, Array]]
-    anchor: Array
+    anchor: Array | None = None
     by_centre: Array | None = None
     residual: Array | None = None
+    sites: SiteState | None = None
 
 
 @dataclass(frozen=True)
@@ -58,7 +76,10 @@ class Evaluation(Point):
 
     log_prior: float
     eta: Array
-    anchor: Array
+    a: Array
+    #: For Laplace's method the eta of the weights; for expectation propagation its sites.
+    anchor: Array | None
+    sites: SiteState | None
     tangent: Array
     weights: Array
     #: log det(I + K W) of the random terms alone.
@@ -76,6 +97,8 @@ class Evaluation(Point):
 class Approximation(ABC):
     """A subclass finds the `Normal`. Priors are added here, so a maximum is a posterior mode."""
 
+    name: ClassVar[str]
+
     def __init__(self, model: Model, reml: bool) -> None:
         self.model, self.reml, solver = model, reml, model.solver
         self.settings = objective.EXACT if solver.exact else objective.NOISY
@@ -87,23 +110,27 @@ class Approximation(ABC):
         self.costly = self._may_be_rough and solver.order**2 * model.n > COSTLY
 
     @abstractmethod
-    def approximate(self, problem: Conditional, eta: Array | None, tolerance: float) -> Normal:
-        """From a guess of eta, with a slack within `tolerance`."""
+    def approximate(self, problem: Conditional, guess: Guess, tolerance: float) -> Normal:
+        """With a slack within `tolerance`."""
+
+    def _guess(self, near: Evaluation, shift: Array) -> Guess:
+        """The start that `near` gives, where eta is expected to move by `shift`."""
+        return Guess(near.eta + shift)
 
     @abstractmethod
     def _beside(self, problem: Conditional, near: Evaluation, shift: Array) -> Normal:
         """A tiny step from `near`, where eta moves by `shift`."""
 
     def evaluate(
-        self, x: Array, near: Evaluation | Array | None, tolerance: float, rough: bool = False
+        self, x: Array, near: Evaluation | Guess | None, tolerance: float, rough: bool = False
     ) -> Evaluation:
-        """`near` is an earlier evaluation, or a guess of eta."""
         if isinstance(near, Evaluation):
             limit = 3 * self.model.unit
-            near = near.eta + np.clip(_shift(x, near), -limit, limit)
+            near = self._guess(near, np.clip(_shift(x, near), -limit, limit))
         problem = Conditional(self.model, x, self.reml, rough and self._may_be_rough)
         with defined():
-            return self.assess(problem, self.approximate(problem, near, tolerance), len(x))
+            normal = self.approximate(problem, near or Guess(), tolerance)
+            return self.assess(problem, normal, len(x))
 
     def gradient_beside(self, x: Array, near: Evaluation, rough: bool) -> Array:
         problem = Conditional(self.model, x, self.reml, rough and self._may_be_rough)
@@ -174,7 +201,9 @@ class Approximation(ABC):
             rough=posterior.rough,
             log_prior=log_prior,
             eta=eta,
+            a=a,
             anchor=normal.anchor,
+            sites=normal.sites,
             tangent=moves,
             weights=weights,
             logdet=logdet,

@@ -1,12 +1,10 @@
 """The fixed effects as the search sees them: orthogonal columns, whatever the covariates' units."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import qr, solve_triangular
 
-from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.errors import NotEstimableError
 from kronfit.linalg.blas import matmul
@@ -27,18 +25,24 @@ class Coefficients:
     estimated: list[int]
 
     @classmethod
-    def of(cls, rows: Rows, names: Sequence[str], fixed: Mapping[str, float]) -> "Coefficients":
-        """By a QR decomposition, so that each column has a mean square of 1."""
-        estimated = [j for j, name in enumerate(names) if name not in fixed]
-        origin = np.array([number(f"fixed[{name!r}]", fixed.get(name, 0.0)) for name in names])
-        p, scale = len(estimated), len(rows.X) ** 0.5
-        q, r = qr(rows.X[:, estimated], mode="economic", overwrite_a=True, check_finite=False)
+    def of(
+        cls, rows: Rows, given: Array, estimated: list[int], used: Array | None = None
+    ) -> "Coefficients":
+        """By a QR decomposition of the rows `used`, where each column has a mean square of 1.
+
+        The coefficients that are not estimated keep their `given` values.
+        """
+        X, p = rows.X[:, estimated], len(estimated)
+        q, r = qr(X if used is None else X[used], mode="economic", check_finite=False)
         if len(r) < p or not (np.abs(r.diagonal()) > 1e-13 * np.abs(r).max(0, initial=0)).all():
             raise NotEstimableError("These rows cannot tell all the coefficients apart.")
-        jacobian = np.zeros((len(names), p))
-        jacobian[estimated] = solve_triangular(r, np.eye(p)) * scale
-        offset = rows.offset + matmul(origin[None], rows.X.T)[0]
-        return cls(np.ascontiguousarray(q.T) * scale, offset, origin, jacobian, estimated)
+        jacobian, columns = np.zeros((len(given), p)), np.ascontiguousarray(q.T) * len(q) ** 0.5
+        jacobian[estimated] = solve_triangular(r, np.eye(p)) * len(q) ** 0.5
+        if used is not None:
+            columns = matmul(jacobian.T, rows.X.T)
+        return cls(
+            columns, rows.offset + matmul(given[None], rows.X.T)[0], given, jacobian, estimated
+        )
 
     def centred(self, b: Array, unit: float) -> "Coefficients":
         """The same, measured from b and in multiples of `unit`."""

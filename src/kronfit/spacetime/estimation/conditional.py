@@ -7,7 +7,7 @@ import numpy as np
 from kronfit.arrays import Array
 from kronfit.linalg.blas import inner
 from kronfit.spacetime.estimation.model import Model
-from kronfit.spacetime.families.base import Sensitivity, Slopes
+from kronfit.spacetime.families.base import Response, Sensitivity, Slopes, Values
 from kronfit.spacetime.solvers.augmented import LowRank
 from kronfit.spacetime.solvers.base import Posterior
 
@@ -23,12 +23,29 @@ class Conditional:
         self.theta = model.parameters.natural(x)
         self.values = model.parameters.family_values(self.theta)
         self.fixed = model.coefficients.offset if reml else model.coefficients.eta(x)
+        self._pinned = pinned = model.limits.pinned
+        if pinned is not None:
+            self._limit = model.family.edge(model.family.separated(model.response))
+
+    def _at(self, eta: Array) -> tuple[Response, Array, Values]:
+        """The family's arguments. Rows that are fitted perfectly stay at their limit."""
+        if self._pinned is not None:
+            eta = np.where(self._pinned, self._limit, eta)
+        return self.model.response, eta, self.values
 
     def _weighted(self, values: Array) -> Array:
         return values if self.model.rows.weights is None else values * self.model.weights
 
+    def _in_eta(self, values: Array) -> Array:
+        """A derivative in eta, which is zero at a limit."""
+        return self._weighted(values if self._pinned is None else np.where(self._pinned, 0, values))
+
+    def inside(self, eta: Array) -> Array:
+        """Beyond the domain of a link such as the identity, the mean stops at its edge."""
+        return np.clip(eta, *sorted(self.model.family.edges))
+
     def log_kernel(self, eta: Array) -> Array:
-        return self._weighted(self.model.family.log_kernel(self.model.response, eta, self.values))
+        return self._weighted(self.model.family.log_kernel(*self._at(eta)))
 
     def log_constant(self) -> float:
         return self._weighted(
@@ -36,17 +53,18 @@ class Conditional:
         ).sum()
 
     def slopes(self, eta: Array) -> Slopes:
-        slopes = self.model.family.slopes(self.model.response, eta, self.values)
-        return Slopes(*map(self._weighted, slopes))
+        return Slopes(*map(self._in_eta, self.model.family.slopes(*self._at(eta))))
 
     def information(self, eta: Array) -> Array:
-        return self._weighted(self.model.family.information(self.model.response, eta, self.values))
+        return self._in_eta(self.model.family.information(*self._at(eta)))
 
     def sensitivities(self, eta: Array) -> dict[int, Sensitivity]:
         """For each of the family's parameters, by slot."""
-        slots = self.model.parameters.family_slots
-        found = self.model.family.sensitivities(self.model.response, eta, self.values)
-        return {slots[name]: Sensitivity(*map(self._weighted, own)) for name, own in found.items()}
+        found = self.model.family.sensitivities(*self._at(eta))
+        return {
+            slot: Sensitivity(self._weighted(found[name][0]), *map(self._in_eta, found[name][1:]))
+            for name, slot in self.model.parameters.family_slots.items()
+        }
 
     def log_joint(self, f: Array, a: Array) -> float:
         """The log density of the data and f, less what does not depend on f. a is K^-1 f."""

@@ -7,16 +7,19 @@ It is TMB's objective (Kristensen et al. 2016), with the derivatives written out
 
 from kronfit.arrays import Array
 from kronfit.linalg.blas import inner
-from kronfit.spacetime.estimation.approximation import Approximation, Evaluation, Normal
+from kronfit.spacetime.estimation.approximation import Approximation, Evaluation, Guess, Normal
 from kronfit.spacetime.estimation.conditional import Conditional
 from kronfit.spacetime.estimation.mode import Mode, find_mode, shifted_mode
 
 
 class Laplace(Approximation):
-    def approximate(self, problem: Conditional, eta: Array | None, tolerance: float) -> Normal:
-        return self._at(problem, find_mode(problem, eta, tolerance))
+    name = "laplace"
+
+    def approximate(self, problem: Conditional, guess: Guess, tolerance: float) -> Normal:
+        return self._at(problem, find_mode(problem, guess.eta, tolerance))
 
     def _beside(self, problem: Conditional, near: Evaluation, shift: Array) -> Normal:
+        assert near.anchor is not None
         return self._at(problem, shifted_mode(problem, near.eta + shift, near.anchor + shift))
 
     def _at(self, problem: Conditional, mode: Mode) -> Normal:

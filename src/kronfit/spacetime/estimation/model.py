@@ -1,17 +1,19 @@
 """A GLMM as arrays, ready to be evaluated at any x: the coefficients, then the free parameters."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.errors import NotEstimableError
 from kronfit.linalg.blas import threads_for
 from kronfit.spacetime.estimation.coefficients import Coefficients
 from kronfit.spacetime.estimation.parameters import Parameters, refuse_single_levels
-from kronfit.spacetime.estimation.start import find_start
+from kronfit.spacetime.estimation.separation import Limits, find_separation, null_space
+from kronfit.spacetime.estimation.start import Start, find_start
 from kronfit.spacetime.families import Family, Response
 from kronfit.spacetime.fields.grid import Grid
 from kronfit.spacetime.fields.knots import on_knots, place_knots, spatial_axis
@@ -32,6 +34,9 @@ class Options:
     priors: Mapping[str, Any] = field(default_factory=dict)
     knots: Mapping[str, Array | None] = field(default_factory=dict)
     seed: int = 0
+    method: str = "auto"
+    #: The saved format whose meanings the fit keeps: see `results.migration`.
+    version: int = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +50,7 @@ class Model:
     response: Response
     weights: Array
     coefficients: Coefficients
+    limits: Limits
     parameters: Parameters
     knots: Mapping[str, Array | None]
     job: Job
@@ -79,11 +85,7 @@ def build_model(
     response = Response(rows.y, rows.trials)
     weights = np.ones(len(rows.y)) if rows.weights is None else rows.weights
     with threads_for(rows.X.size**0.5 / 4), np.errstate(all="ignore"):
-        plain = Coefficients.of(rows, design.columns, options.fixed)
-        start = find_start(family, response, plain, weights, bool(design.terms))
-        coefficients = plain.centred(start.coefficients, start.variance**0.5)
-    if start.escape is not None:
-        raise _separation(design, np.abs(plain.jacobian @ start.escape) * np.abs(rows.X).max(0))
+        coefficients, limits, start = _fixed_effects(design, rows, family, weights, options)
     parameters = Parameters(
         design, rows, family, start.parameters, start.variance, options.fixed, options.priors
     )
@@ -91,19 +93,46 @@ def build_model(
     columns = len(coefficients.columns) + len(parameters.free) + 4
     job = Job(parameters.grids, weights if family.quadratic else None, columns, options.seed)
     knots, job = _with_knots(design, job, options)
-    parts = coefficients, parameters, knots, job, choose(job, solver or options.solver)
+    parts = coefficients, limits, parameters, knots, job, choose(job, solver or options.solver)
     unit = start.variance**0.5
     return Model(design, rows, family, options, response, weights, *parts, unit, start.guess)
 
 
-def _separation(design: Design, effects: Array) -> NotEstimableError:
-    names = [design.columns[j] for j in np.flatnonzero(effects > 1e-2 * effects.max())]
-    return NotEstimableError(
-        f"The coefficients of {', '.join(names)} cannot be estimated (separation): they pick "
-        f"out rows where {design.response} is always zero, or always a success, so the "
-        "likelihood keeps rising as they grow. Drop or merge those predictors or rows, or "
-        "make a factor a random term with iid()."
-    )
+def _fixed_effects(
+    design: Design, rows: Rows, family: Family, weights: Array, options: Options
+) -> tuple[Coefficients, Limits, Start]:
+    """The coefficients that these rows can estimate, centred on a fit of them alone."""
+    assert rows.y is not None
+    names, fixed = design.columns, options.fixed
+    given = np.array([number(f"fixed[{name!r}]", fixed.get(name, 0.0)) for name in names])
+    free = [j for j, name in enumerate(names) if name not in fixed]
+
+    def fitted(used: Array | None) -> tuple[Coefficients, Array, Start]:
+        some = slice(None) if used is None else used
+        estimated, null = free, np.zeros((len(names), 0))
+        if len(weights[some]) < len(design.kept):  # the design's rank holds only for all its rows
+            estimated, null = null_space(rows.X[some], free)
+        plain = Coefficients.of(rows, given, estimated, used)
+        own = replace(plain, columns=plain.columns[:, some], offset=plain.offset[some])
+        response = Response(rows.y[some], None if rows.trials is None else rows.trials[some])
+        start = find_start(family, response, own, weights[some], bool(design.terms))
+        return plain.centred(start.coefficients, start.variance**0.5), null, start
+
+    coefficients, null, start = fitted(None)
+    found = find_separation(rows.X, coefficients.estimated, start.towards)
+    if found is None or options.version == 1:
+        return coefficients, Limits(null, 0 * given), start
+    direction, pinned = found
+    if pinned.all():
+        raise NotEstimableError(
+            f"The coefficients of {', '.join(np.array(names)[direction != 0])} cannot be "
+            f"estimated (separation): they foretell {design.response} exactly in every row, so "
+            "nothing is left to fit. Drop those predictors."
+        )
+    coefficients, null, start = fitted(~pinned)
+    guess = np.zeros(len(pinned))
+    guess[~pinned] = start.guess
+    return coefficients, Limits(null, direction, pinned), replace(start, guess=guess)
 
 
 def _with_knots(design: Design, job: Job, options: Options) -> tuple[dict[str, Array | None], Job]:

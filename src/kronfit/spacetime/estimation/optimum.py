@@ -7,7 +7,8 @@ import numpy as np
 from kronfit.arrays import Array
 from kronfit.progress import Progress
 from kronfit.spacetime.estimation import failures
-from kronfit.spacetime.estimation.approximation import Approximation, Evaluation
+from kronfit.spacetime.estimation.approximation import Approximation, Evaluation, Guess
+from kronfit.spacetime.estimation.ep import ExpectationPropagation
 from kronfit.spacetime.estimation.laplace import Laplace
 from kronfit.spacetime.estimation.model import Model
 from kronfit.spacetime.search.maximum import Maximum, maximise
@@ -36,39 +37,34 @@ class Optimum:
     gain: float
     eta: Array
     trace: list[Step]
+    method: str = "laplace"
+    #: Under expectation propagation, each row's weight and slope at `eta`.
+    sites: Array | None = None
+
+    @property
+    def guess(self) -> Guess:
+        return Guess(self.eta, *(() if self.sites is None else self.sites))
 
 
-class _Guarded(Laplace):
-    """Keeps the search from where the approximation has peaks that the likelihood lacks."""
-
-    strayed = 0
-
-    def evaluate(
-        self, x: Array, near: Evaluation | Array | None, tolerance: float, rough: bool = False
-    ) -> Evaluation:
-        point, held = super().evaluate(x, near, tolerance, rough), self.model.parameters.held
-        if not isinstance(near, Evaluation) or all(grid.slot in held for grid in self.model.grids):
-            return point
-        if point.value > near.value and point.skewness > max(1.0, near.skewness):
-            self.strayed += 1  # one step may overshoot; a search that keeps on is lost
-            if self.strayed > 5:
-                raise Stalled(failures.RUNAWAY, near.x)
-            raise Undefined
-        return point
+def approximation(model: Model, method: str, reml: bool) -> Approximation:
+    exact = model.family.quadratic or not model.grids
+    return (ExpectationPropagation if method == "ep" and not exact else Laplace)(model, reml)
 
 
-def search(model: Model, x: Array, eta: Array | None, errors: bool, report: Progress) -> Optimum:
-    """From x, with a guess of eta there. Without `errors` there are no standard errors."""
+def search(
+    model: Model, method: str, x: Array, guess: Guess, errors: bool, report: Progress
+) -> Optimum:
+    """Without `errors` there are no standard errors."""
     if not model.solver.exact:  # it remembers its last solves, which a reloaded fit could not
         model = replace(model, solver=choose(model.job, model.solver.name))
-    objective, trace = _Guarded(model, model.options.reml), list[Step]()
+    objective, trace = approximation(model, method, model.options.reml), list[Step]()
     bounds = _bounds(objective)
     try:
-        point = _first_point(objective, x[model.p - objective.p :], eta, bounds)
+        point = _first_point(objective, x[model.p - objective.p :], guess, bounds)
         found = maximise(objective, point, bounds, errors, trace, report)
     except Stalled as stalled:
         raise failures.no_convergence(model, stalled, trace) from None
-    return _optimum(model, found, trace)
+    return _optimum(model, method, found, trace)
 
 
 def _bounds(objective: Approximation) -> Bounds:
@@ -82,13 +78,11 @@ def _bounds(objective: Approximation) -> Bounds:
     )
 
 
-def _first_point(
-    objective: Approximation, x: Array, eta: Array | None, bounds: Bounds
-) -> Evaluation:
+def _first_point(objective: Approximation, x: Array, guess: Guess, bounds: Bounds) -> Evaluation:
     p, parameters = objective.p, objective.model.parameters
     for rough in (True, False):
         try:
-            point = objective.evaluate(x, eta, COLD if eta is None else WARM, rough)
+            point = objective.evaluate(x, guess, COLD if guess.eta is None else WARM, rough)
             break
         except Undefined:
             if not (rough and objective.model.solver.can_be_rough):
@@ -100,7 +94,7 @@ def _first_point(
     return point
 
 
-def _optimum(model: Model, found: Maximum[Evaluation], trace: list[Step]) -> Optimum:
+def _optimum(model: Model, method: str, found: Maximum[Evaluation], trace: list[Step]) -> Optimum:
     """The last step is taken on the quadratic model, whose error is of the third order."""
     point, step, (covariance, undetermined, _) = found.point, found.step, found.peak
     x, gain = point.x + step, float(step @ point.gradient) / 2
@@ -116,4 +110,7 @@ def _optimum(model: Model, found: Maximum[Evaluation], trace: list[Step]) -> Opt
         exact = logdet(model.parameters.natural(point.x), point.weights)
         loglik, error = loglik + (point.logdet - exact) / 2, 0.0
     root = covariance_root(covariance)
-    return Optimum(x, loglik, log_prior, error, root, undetermined, gain, eta, trace)
+    sites = None
+    if point.sites is not None:
+        sites = np.array([point.sites.weights, point.a - point.weights * (eta - point.eta)])
+    return Optimum(x, loglik, log_prior, error, root, undetermined, gain, eta, trace, method, sites)

@@ -7,29 +7,30 @@ from kronfit.arrays import Array
 from kronfit.errors import ConvergenceError
 from kronfit.linalg.blas import threads_for
 from kronfit.progress import Progress, progress
+from kronfit.spacetime.estimation.approximation import Guess
 from kronfit.spacetime.estimation.model import Model
 from kronfit.spacetime.estimation.optimum import Optimum, search
 
 
-def best_optimum(model: Model, warm: tuple[Array, Array | None] | None, errors: bool) -> Optimum:
+def best_optimum(model: Model, warm: tuple[Array, Guess] | None, errors: bool) -> Optimum:
     """`warm` is an x to start from, with a guess of eta there."""
     default = model.working([p.start for p in model.parameters])
     with progress("Fitting") as report, threads_for(model.solver.order):
         if warm is not None:
             with suppress(ConvergenceError):  # a start can be worse than none
-                return search(model, *warm, errors, report)
+                return search(model, model.options.method, *warm, errors, report)
         best = _first_peak(model, default, errors, report)
         for start in _second_starts(model, best, default):
             with suppress(ConvergenceError):
-                other = search(model, start, best.eta, False, report)
+                other = search(model, model.options.method, start, best.guess, False, report)
                 if other.loglik + other.log_prior > best.loglik + best.log_prior + 1e-4:
-                    best = search(model, other.x, other.eta, errors, report)
+                    best = search(model, model.options.method, other.x, other.guess, errors, report)
     return best
 
 
 def _first_peak(model: Model, default: Array, errors: bool, report: Progress) -> Optimum:
     try:
-        return search(model, default, None, errors, report)
+        return search(model, model.options.method, default, Guess(), errors, report)
     except ConvergenceError:
         # Smaller and smoother fields have a mode near the fit of the fixed effects, and a
         # posterior that is nearer to normal.
@@ -39,7 +40,9 @@ def _first_peak(model: Model, default: Array, errors: bool, report: Progress) ->
             x[at(grid.slot for grid in model.grids)] -= 4.0 - longer
             x[at(slot for grid in model.grids for slot in grid.slots[1:])] += longer
             with suppress(ConvergenceError):
-                return search(model, _within(model, x), None, errors, report)
+                return search(
+                    model, model.options.method, _within(model, x), Guess(), errors, report
+                )
         raise
 
 

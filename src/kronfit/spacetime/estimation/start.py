@@ -9,19 +9,20 @@ from kronfit.kernels.parameter import Parameter
 from kronfit.linalg.blas import matmul
 from kronfit.spacetime.estimation.coefficients import Coefficients
 from kronfit.spacetime.families import Family, Response
+from kronfit.spacetime.families.linked import UNITLESS
 
-_UNITLESS = ("log", "logit", "probit", "cloglog")
+REACHED = 1e-3  # how near a row's log density is to its limit, for it to be tried for separation
 
 
 @dataclass(frozen=True)
 class Start:
-    """`variance` is the guess for all random terms together. Where the likelihood has no maximum
-    in the coefficients, `escape` is the direction in which it keeps rising."""
+    """`variance` is the guess for all random terms together. `towards` is +1 or -1 for the rows
+    that the fixed effects have all but taken to that infinity, and 0 for the others."""
 
     coefficients: Array
     variance: float
     parameters: list[Parameter]
-    escape: Array | None
+    towards: Array
     #: The random part of eta that each row would have if that part were its own.
     guess: Array | float
 
@@ -38,7 +39,7 @@ def find_start(
     def objective(eta: Array) -> float:
         return float((weights * family.log_kernel(response, eta, values)).sum())
 
-    value, step, moved = objective(eta), np.zeros_like(b), np.zeros_like(eta)
+    value = objective(eta)
     for _ in range(0 if family.quadratic or not len(b) else 60):
         weight = weights * family.information(response, eta, values)
         score = matmul((weights * family.slopes(response, eta, values).score)[None], basis.T)[0]
@@ -54,7 +55,10 @@ def find_start(
                 break
         else:
             break
-    escape = step if _escapes(family.separated(response), moved, family.link) else None
+    towards = family.separated(response)
+    if towards.any():
+        at_limit = family.log_kernel(response, family.edge(towards), values)
+        towards = towards * (at_limit - family.log_kernel(response, eta, values) < REACHED)
 
     parameters = family.parameters(response, eta)
     values = {p.name: p.start for p in parameters}
@@ -63,14 +67,14 @@ def find_start(
     scatter = (family.slopes(response, eta, values).score ** 2).sum() / (weight**2).sum()
     noise = weight.sum() / (weight**2).sum()
     variance = 0.7 * scatter if parameters else max(scatter - noise, 0.2 * noise)
-    if family.link in _UNITLESS and not family.quadratic:
+    if family.link in UNITLESS and not family.quadratic:
         variance = min(np.log1p(variance), 2.0)
     variance = float(variance) if variance > 0 else 1.0
     if not random:
-        return Start(b, variance, parameters, escape, 0.0)
+        return Start(b, variance, parameters, towards, 0.0)
     if family.quadratic:
         return Start(
-            b, variance, [replace(p, start=0.3 * p.start) for p in parameters], escape, 0.0
+            b, variance, [replace(p, start=0.3 * p.start) for p in parameters], towards, 0.0
         )
     f = np.zeros_like(eta)
     for _ in range(4):
@@ -80,13 +84,4 @@ def find_start(
     # The random terms will take up some of the scatter that the family now accounts for.
     nearer = family.parameters(response, eta + f)
     parameters = [replace(p, start=q.start) for p, q in zip(parameters, nearer, strict=True)]
-    return Start(b, variance, parameters, escape, f)
-
-
-def _escapes(direction: Array, moved: Array, link: str) -> bool:
-    """Whether a step that did not shrink moves only rows whose likelihood rises for ever."""
-    size = np.abs(moved).max(initial=0.0)
-    if size < (0.05 if link in _UNITLESS else np.inf):
-        return False
-    against = np.where(direction == 0, np.abs(moved), -direction * moved)
-    return bool(against.max() < 1e-3 * size)
+    return Start(b, variance, parameters, towards, f)

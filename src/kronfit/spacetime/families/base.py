@@ -56,6 +56,10 @@ class Family(ABC):
     link: str
     uses_trials = False
     discrete = False
+    #: The eta at which the mean is, for all purposes, at the bottom and at the top of its range.
+    edges: Array
+    #: Whether the log density is smooth for every eta, has one peak, and bends on a scale of 1.
+    regular = True
 
     @property
     def quadratic(self) -> bool:
@@ -113,6 +117,10 @@ class Family(ABC):
 
     @abstractmethod
     def sample(self, eta: Array, values: Values, trials: Array | None, rng: Rng) -> Array: ...
+
+    def edge(self, sign: Array) -> Array:
+        """The finite stand-in for an infinite eta of this sign."""
+        return np.where(sign > 0, self.edges.max(), self.edges.min())
 
     def log_density(self, response: Response, eta: Array, values: Values) -> Array:
         return self.log_kernel(response, eta, values) + self.log_constant(response, values)

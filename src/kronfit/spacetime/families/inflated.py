@@ -24,6 +24,7 @@ class ZeroInflated(Family):
 
     def __init__(self, counts: Counts) -> None:
         self.counts, self.name, self.link = counts, f"zi{counts.name}", counts.link
+        self.edges = counts.edges
 
     def check(self, response: Response) -> list[tuple[Array, str]]:
         return self.counts.check(response)

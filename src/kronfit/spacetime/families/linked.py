@@ -21,6 +21,7 @@ from kronfit.spacetime.families.links import CHANGES, LINKS, Jet
 SPAN = 1e8
 """How far a dispersion may go from its natural size, either way."""
 
+UNITLESS = ("log", "logit", "probit", "cloglog")
 _RANGE = {"identity": (-np.inf, np.inf), "log": (1e-100, 1e100), "logit": (1e-100, 1 - 1e-16)}
 
 
@@ -39,6 +40,10 @@ class LinkedFamily(Family):
             raise InputError(
                 f"The {self.name} family has no link {link!r}. Use one of: {', '.join(self.links)}."
             )
+        scale = "log" if self.links[0] == "identity" != self.link else self.links[0]
+        self.edges = LINKS[self.link].eta(np.array(_RANGE[scale]))
+        self.regular = self.link in UNITLESS and (scale, self.link) != ("logit", "log")
+        self.regular &= self.links[0] != "identity"
 
     @abstractmethod
     def _near(self, response: Response) -> Array:
@@ -113,9 +118,9 @@ class LinkedFamily(Family):
         return LINKS[self.link].expected_slope(eta_mean, eta_variance)
 
     def separated(self, response: Response) -> Array:
-        link = LINKS[self.link]
+        upwards = np.sign(self.edges[1] - self.edges[0]) * np.isfinite(self.edges[0])
         full = self.uses_trials & (response.y == response.size)
-        return np.where(response.y <= 0, link.toward_zero, full * link.toward_one)
+        return upwards * np.where(response.y <= 0, -1, full)
 
     def cdf(self, response: Response, eta: Array, values: Values) -> tuple[Array, Array]:
         mean = self._inside(eta)

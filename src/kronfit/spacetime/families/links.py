@@ -19,12 +19,6 @@ def normal_density(x: Array) -> Array:
 
 
 class Link(ABC):
-    """`toward_zero` and `toward_one` give the sign of the infinite eta at which the mean gets
-    there, or 0 if there is none."""
-
-    toward_zero = 0
-    toward_one = 0
-
     @abstractmethod
     def eta(self, mean: Array) -> Array: ...
 
@@ -53,8 +47,6 @@ class IdentityLink(Link):
 
 
 class Log(Link):
-    toward_zero = -1
-
     def eta(self, mean: Array) -> Array:
         return np.log(mean)
 
@@ -87,8 +79,6 @@ class Sqrt(Link):
 class Inverse(Link):
     """1 / eta has no mean under a normal law, so `expected` is its expansion to second order."""
 
-    toward_zero = 1
-
     def eta(self, mean: Array) -> Array:
         return 1 / mean
 
@@ -104,8 +94,6 @@ class Inverse(Link):
 
 
 class Probit(Link):
-    toward_zero, toward_one = -1, 1
-
     def eta(self, mean: Array) -> Array:
         return special.ndtri(mean)
 
@@ -133,7 +121,6 @@ class Threshold(Link):
     the integrand smooth, so a fixed number of nodes serves any variance.
     """
 
-    toward_zero, toward_one = -1, 1
     grid: ClassVar[Array]
     narrow: ClassVar[float]
 

@@ -5,7 +5,7 @@ Blocks of vectors have one vector a row: (k, rows) on the data, and (k, *grid.sh
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any
@@ -234,3 +234,19 @@ class Field:
         for name, slot in self.slots(0).items():
             slope = self.factors[0].chain_derivative(name)
             gradient[slot] += (transition * slope.transition + innovation * slope.innovation).sum()
+
+
+def distinct_cells(
+    grids: Sequence[Grid], rows: int, columns: Iterable[Array] = ()
+) -> tuple[Array, Array]:
+    """One row of each set that shares its random part and `columns`, and each row's set."""
+    keys = [d.index for grid in grids for d in grid.dimensions[::-1]]
+    numbers = [*columns, *(grid.multiplier for grid in grids if grid.multiplier is not None)]
+    keys += [np.unique(column, return_inverse=True)[1] for column in numbers]
+    code = np.zeros(rows, np.int64)
+    for key in keys:
+        code = code * (int(key.max()) + 1) + key
+        if code.max() > 1 << 30:
+            code = np.unique(code, return_inverse=True)[1]
+    _, first, cell = np.unique(code, return_index=True, return_inverse=True)
+    return first, cell

@@ -14,10 +14,9 @@ from kronfit.arrays import Array
 from kronfit.linalg.blas import matmul, threads_for
 from kronfit.spacetime.estimation.approximation import defined
 from kronfit.spacetime.estimation.conditional import Conditional
-from kronfit.spacetime.estimation.laplace import Laplace
 from kronfit.spacetime.estimation.mode import SETTLED
 from kronfit.spacetime.estimation.model import Model
-from kronfit.spacetime.estimation.optimum import Optimum
+from kronfit.spacetime.estimation.optimum import Optimum, approximation
 from kronfit.spacetime.fields.grid import Field
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.fields.targets import Target, cross_rows, split
@@ -49,10 +48,10 @@ class RowBlock(NamedTuple):
 class Latent:
     def __init__(self, model: Model, optimum: Optimum) -> None:
         self.model, self.x, self._root = model, optimum.x, optimum.root
-        problem, method = Conditional(model, optimum.x), Laplace(model, reml=False)
+        problem, method = Conditional(model, optimum.x), approximation(model, optimum.method, False)
         tolerance = SETTLED * (1e-3 if model.solver.exact else 1 + 1e-2 * model.n)
         with threads_for(model.solver.order), defined():
-            normal = method.approximate(problem, optimum.eta, tolerance)
+            normal = method.approximate(problem, optimum.guess, tolerance)
             weights = normal.posterior.weights
             if not model.solver.exact:  # K a must give back the centre
                 rhs = weights * normal.f + normal.a

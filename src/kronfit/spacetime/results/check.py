@@ -8,8 +8,8 @@ import numpy as np
 
 from kronfit.kernels.radial import extent, spacing
 from kronfit.linalg.blas import threads_for
-from kronfit.spacetime.estimation.laplace import Laplace
 from kronfit.spacetime.estimation.model import build_model
+from kronfit.spacetime.estimation.optimum import approximation
 from kronfit.spacetime.fields.grid import Dimension
 from kronfit.spacetime.fields.knots import place_knots, spatial_axis
 from kronfit.spacetime.results.estimates import Estimates
@@ -164,7 +164,9 @@ def _knots(fit: Estimates) -> Finding:
     trial = build_model(fit.design, fit.rows, fit.family, options)
     try:
         with threads_for(trial.solver.order):
-            point = Laplace(trial, reml=False).evaluate(fit.optimum.x, fit.optimum.eta, 1e-2)
+            point = approximation(trial, fit.method, False).evaluate(
+                fit.optimum.x, fit.optimum.guess, 1e-2
+            )
     except Undefined:
         return Finding(
             "knots", False, f"With {' and '.join(phrases)} the model has no mode. Raise knots=."

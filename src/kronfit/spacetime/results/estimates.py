@@ -16,10 +16,9 @@ from kronfit.errors import InputError
 from kronfit.limits import require_memory
 from kronfit.linalg.blas import threads_for
 from kronfit.linalg.kronecker import Kronecker
-from kronfit.spacetime.estimation.approximation import Evaluation
-from kronfit.spacetime.estimation.laplace import Laplace
+from kronfit.spacetime.estimation.approximation import Evaluation, Guess
 from kronfit.spacetime.estimation.model import Model, build_model
-from kronfit.spacetime.estimation.optimum import Optimum
+from kronfit.spacetime.estimation.optimum import Optimum, approximation
 from kronfit.spacetime.estimation.restarts import best_optimum
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.posterior.latent import Latent
@@ -43,6 +42,7 @@ class Estimates:
         self.design, self.rows, self.family = model.design, model.rows, model.family
         self.formula, self.reml = model.design.formula, model.options.reml
         self.solver, self.beta = model.solver.name, model.coefficients.beta(optimum.x)
+        self.method = optimum.method
         self.theta = model.parameters.natural(optimum.x)
         self.family_values = model.parameters.family_values(self.theta)
 
@@ -60,7 +60,9 @@ class Estimates:
         if not self.reml:
             return point
         with threads_for(model.solver.order):
-            return Laplace(model, reml=True).evaluate(self.optimum.x[model.p :], point.eta, 1e-3)
+            return approximation(model, self.method, True).evaluate(
+                self.optimum.x[model.p :], self.optimum.guess, 1e-5
+            )
 
     @property
     def coefficient_root(self) -> Array:
@@ -176,7 +178,7 @@ class Estimates:
         return cls(model, best_optimum(model, warm, errors), part)
 
 
-def _warm_start(model: Model, start: Estimates | Mapping[str, float]) -> tuple[Array, Array | None]:
+def _warm_start(model: Model, start: Estimates | Mapping[str, float]) -> tuple[Array, Guess]:
     """The x, and if the response is the same the eta, that an earlier fit or named values give."""
     parameters = model.parameters
     theta = [p.start for p in parameters]
@@ -188,5 +190,5 @@ def _warm_start(model: Model, start: Estimates | Mapping[str, float]) -> tuple[A
         theta = [known.get(parameters.name(k), value) for k, value in enumerate(theta)]
         if start.family.name == model.family.name and start.design.columns == model.design.columns:
             same = np.array_equal(start.model.response.y, model.response.y)
-            return model.working(theta, start.beta), start.optimum.eta if same else None
-    return model.working(theta), None
+            return model.working(theta, start.beta), start.optimum.guess if same else Guess()
+    return model.working(theta), Guess()

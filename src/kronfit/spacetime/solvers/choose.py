@@ -9,11 +9,11 @@ import numpy as np
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.limits import memory_budget, require_memory
-from kronfit.spacetime.fields.grid import Grid
+from kronfit.spacetime.fields.grid import Grid, distinct_cells
 from kronfit.spacetime.fields.knots import spatial_axis
 from kronfit.spacetime.solvers.augmented import Augmented, NoField
 from kronfit.spacetime.solvers.base import Cost, Solver
-from kronfit.spacetime.solvers.dense import Dense, distinct_cells
+from kronfit.spacetime.solvers.dense import Dense
 from kronfit.spacetime.solvers.iterative import Iterative
 from kronfit.spacetime.solvers.markov import Markov
 from kronfit.spacetime.solvers.remainder import WithRemainder

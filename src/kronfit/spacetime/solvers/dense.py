@@ -8,7 +8,7 @@ import numpy as np
 from kronfit.arrays import Array
 from kronfit.linalg.blas import inner, matmul, routine
 from kronfit.linalg.symmetric import cholesky, invert_factored, invert_indefinite
-from kronfit.spacetime.fields.grid import Field, Grid, Projection
+from kronfit.spacetime.fields.grid import Field, Grid, Projection, distinct_cells
 from kronfit.spacetime.fields.targets import Target, blocks, cross_matrix, prior_variance
 from kronfit.spacetime.solvers.base import (
     PLAIN,
@@ -21,21 +21,6 @@ from kronfit.spacetime.solvers.base import (
     noise_of,
     seconds,
 )
-
-
-def distinct_cells(grids: Sequence[Grid], rows: int) -> tuple[Array, Array]:
-    """One row for each set of rows that share their random part, and each row's set."""
-    keys = [d.index for grid in grids for d in grid.dimensions[::-1]]
-    keys += [
-        np.unique(g.multiplier, return_inverse=True)[1] for g in grids if g.multiplier is not None
-    ]
-    code = np.zeros(rows, np.int64)
-    for key in keys:
-        code = code * (int(key.max()) + 1) + key
-        if code.max() > 1 << 30:
-            code = np.unique(code, return_inverse=True)[1]
-    _, first, cell = np.unique(code, return_index=True, return_inverse=True)
-    return first, cell
 
 
 class Dense(Solver):
