@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 
 from kronfit.arrays import Array
-from kronfit.errors import InputError, MissingExtraError
+from kronfit.errors import InputError
 from kronfit.io.columns import Column
-from kronfit.io.files import NETCDF, PathLike, local_file, reading
+from kronfit.io.files import NETCDF, PathLike, choose_array, local_file, reading
 from kronfit.io.grid import HEAD_ROWS, find_header, is_number, split_header
+from kronfit.io.netcdf import read_netcdf
 from kronfit.io.tables import PARQUET, Source, as_text, joined, make_rules, open_grid, open_table
 from kronfit.limits import require_memory
-from kronfit.text import listed, option, quoted
 
 MAPPED_BYTES = 256_000_000
 
@@ -38,7 +38,7 @@ def read_array(path: PathLike, *, variable: str | None = None, **options: Any) -
     if suffix == ".npz":
         return _numeric(file, _npz(file, variable))
     if suffix in NETCDF:
-        return _numeric(file, _netcdf(file, variable))
+        return _numeric(file, read_netcdf(file, variable))
     return _matrix(file, **options)
 
 
@@ -60,44 +60,13 @@ def _npy(file: Path) -> Array:
         return mapped if mapped.nbytes > MAPPED_BYTES else np.array(mapped)
 
 
-def _choose(file: Path, names: list[str], variable: str | None) -> str:
-    if variable is None and len(names) == 1:
-        return names[0]
-    if variable is not None and variable in names:
-        return variable
-    if not names:
-        raise InputError(f"{file} holds no array of numbers.")
-    problem = "has several arrays" if variable is None else f"has no array {quoted(variable)}"
-    raise InputError(
-        f"{file} {problem}. Choose among {listed(names)}, as in {option('variable', names[0])}."
-    )
-
-
 def _npz(file: Path, variable: str | None) -> Array:
     with reading(file, "an NPZ archive"), zipfile.ZipFile(file) as archive:
         members = {m.filename.removesuffix(".npy"): m for m in archive.infolist()}
-        member = members[_choose(file, list(members), variable)]
+        member = members[choose_array(file, list(members), variable)]
         require_memory(member.file_size, f"Reading {file}", "Save it as NPY, which is mapped.")
         with archive.open(member) as stream:
             return np.lib.format.read_array(stream, allow_pickle=False)
-
-
-def _netcdf(file: Path, variable: str | None) -> Any:
-    try:
-        import h5netcdf  # noqa: F401
-        import xarray
-    except ImportError:
-        raise MissingExtraError.naming("netcdf", "Reading NetCDF") from None
-    with reading(file, "NetCDF"):
-        with file.open("rb") as stream:
-            engine = "scipy" if stream.read(3) == b"CDF" else "h5netcdf"
-        with xarray.open_dataset(file, engine=engine, decode_coords="all") as dataset:
-            arrays = {str(k): a for k, a in dataset.data_vars.items() if a.dtype.kind in "biuf"}
-            stacks = [name for name, array in arrays.items() if array.ndim > 2]
-            names = stacks if variable is None and stacks else list(arrays)
-            array = arrays[_choose(file, names, variable)]
-            require_memory(3 * array.nbytes, f"Reading {file}", "Save it as NPY, which is mapped.")
-            return array.load()
 
 
 def _matrix(

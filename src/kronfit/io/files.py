@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from kronfit.errors import InputError, KronfitError, TooLargeError
+from kronfit.text import listed, option, quoted
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -68,3 +69,16 @@ def check_size(path: Path, rows: int, columns: int, cells: int = MAX_CELLS) -> N
             f"{path} spans {rows:,} rows and {columns:,} columns. The limits are {MAX_COLUMNS:,} "
             f"columns and {cells:,} cells. Remove what is not needed, stray cells included."
         )
+
+
+def choose_array(file: Path, names: list[str], variable: str | None) -> str:
+    if variable is None and len(names) == 1:
+        return names[0]
+    if variable is not None and variable in names:
+        return variable
+    if not names:
+        raise InputError(f"{file} holds no array of numbers.")
+    problem = "has several arrays" if variable is None else f"has no array {quoted(variable)}"
+    raise InputError(
+        f"{file} {problem}. Choose among {listed(names)}, as in {option('variable', names[0])}."
+    )
