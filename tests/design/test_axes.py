@@ -63,6 +63,18 @@ WAVES = ["low", "mid", "high", "top"]
         (["Dec 2019", "January 2020", "Apr 2020"], [0, 1, 4], "month"),
         (["2019Q4", "2020-Q1", "2020 q3"], [0, 1, 3], "quarter"),
         (["2020-W52", "2020-W53", "2021-W02"], [0, 1, 3], "week"),
+        ([202010, 202011, 202012, 202101, 202103], [0, 1, 2, 3, 5], "month"),
+        ([2020365, 2020366, 2021001], [0, 1, 2], "day"),
+        ([20200130, 20200131, 20200201, 20200203], [0, 1, 2, 4], "day"),
+        (["20200130", "20200131", "20200201"], [0, 1, 2], "day"),
+        ([2021013022, 2021013023, 2021013100], [0, 1, 2], "hour"),
+        ([202101302358, 202101302359, 202101310000], [0, 1, 2], "minute"),
+        ([20210130235958.0, 20210130235959.0, 20210131000000.0], [0, 1, 2], "second"),
+        (["30/01/2020", "31/01/2020", "02/02/2020"], [0, 1, 3], "day"),
+        ([2020.0, 2020.25, 2020.5, 2021.25], [0, 0.25, 0.5, 1.25], None),
+        (2020 + np.array([0, 1, 2, 5]) / 1000, [0, 1, 2, 5], "step"),
+        (pd.date_range("2020", periods=16, freq="ms")[PICK], PICK, "step"),
+        (1e9 * np.array([3, 4, 6]), [0, 1, 3], "step"),
         (["2007-2008", "2008-2009", "2011-2012"], [0, 1, 4], "year"),
         (["2007-08", "2008-09", "2010/11"], [0, 1, 3], "year"),
         (["wave 2", "wave 9", "Wave 10"], [0, 7, 8], "step"),
@@ -76,7 +88,8 @@ def test_lags_come_from_the_values(values, lags, unit):
     assert (times - times[0]).tolist() == list(lags)
     axis = design.terms[0].axes[0]
     assert axis.unit == unit
-    assert design.notes == ([f"Lags in t are counted in {unit}s."] if unit else [])
+    (note,) = design.notes
+    assert note.startswith(f"Lags in t are counted in {unit or 'its own unit'}s")
     assert axis.labels.tolist() == list(values)
     assert at(design.rows({"t": values[-1:]})) == times[-1]
 
@@ -104,11 +117,19 @@ def test_a_stated_unit():
     [
         (["spring", "autumn", "winter"], "no evident order"),
         (pd.Categorical(["spring", "autumn"]), "no evident order"),
-        (["03/04/2020", "04/04/2020"], "no evident order"),
+        (["03/04/2020", "04/04/2020"], "ambiguous"),
         (["2007-2008", "2009-2013"], "no evident order"),
         (["2020-01-01", "2020-01-02", "2020-02-30"], "'2020-02-30' in row 2"),
-        ([202010, 202011, 202012, 202101, 202102, 202103], "packed"),
-        ([20200129, 20200130, 20200131, 20200201, 20200202, 20200203], "packed"),
+        ([202050, 202051, 202052, 202053, 202101, 202102], "packed"),
+        ([202003, 202004, 202103, 202104], "packed"),
+        ([20203, 20204, 20211, 20212], "packed"),
+        ([2020.11, 2020.12, 2021.01, 2021.02], "packed"),
+        ([2020.3, 2020.4, 2021.1, 2021.2], "packed"),
+        ([200129, 200130, 200131, 200201, 200202, 200203], "packed"),
+        ([940, 945, 950, 955, 1000, 1005], "packed"),
+        ([9910, 9911, 9912, 10001, 10002, 10003], "packed"),
+        ([2021013022, 2021013023, 2021013024, 2021013101, 2021013102, 2021013103], "packed"),
+        (["2020-W52", "2021-W53"], 'weeks="cdc"'),
     ],
 )
 def test_doubtful_times_are_refused(values, message):
@@ -155,7 +176,7 @@ def test_geographic_overrides():
     np.testing.assert_allclose(distances(rows), chords())
     design, rows = build("matern(lon, lat, geographic=False)", lon=LON, lat=LAT)
     np.testing.assert_allclose(distances(rows), pdist(np.c_[LON, LAT]))
-    assert not design.notes
+    assert "plane coordinates" in design.notes[0] and "geographic=True" in design.notes[0]
     with pytest.raises(InputError, match=r"beyond 90 in rows 2, 3.*geographic=False"):
         build("matern(lon, lat)", lon=LON, lat=2 * LAT)
 

@@ -194,9 +194,14 @@ def test_numbers_as_text(data):
     )
     with pytest.raises(InputError, match="numbers as text"):
         build_design("y ~ k", data.assign(k=["1,5", "2,5"] * 17 + ["3"]))
-    data.attrs["unreadable"] = {"k": "what the reader said"}
-    with pytest.raises(InputError, match="what the reader said"):
-        build_design("y ~ k", data)
+    for values, message in [
+        (["1,234", "5,678"], "ambiguous.*decimal="),
+        (["03/04/2020", "05/04/2020"], "ambiguous.*dates="),
+        (["5%", "7%"], "'5%', '7%' in rows"),
+        (["true", "maybe"], "'maybe' in rows"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            build_design("y ~ k", data.assign(k=values * 17 + values[:1]))
 
 
 @pytest.mark.parametrize(

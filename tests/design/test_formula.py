@@ -268,8 +268,8 @@ def test_the_deepest_and_longest_formulas_work():
 
 def test_columns_used():
     used = columns_used("y ~ sin(pi*t) + C(a) + b + iid(t) + (1|g) + leroux(site):ar1(year)")
-    assert set(used[0]) == {"y", "t", "a", "b", "g", "site", "year"}
-    assert set(used[1]) == {"a", "g", "site"}
+    assert set(used) == {"y", "t", "a", "b", "g", "site", "year"}
+    assert {name for name in used if used[name].kind == "label"} == {"a", "g", "site"}
 
 
 CALLS = [*FUNCTIONS, *kernels.KERNELS, "offset", "c", "Q"]

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from kronfit.errors import InputError, KronfitError, TooLargeError
 from kronfit.io.files import FileNote
 from kronfit.io.tables import read_table
+from kronfit.spacetime.formula.design import build_design
 from kronfit.text import command_line
 
 pytestmark = pytest.mark.filterwarnings("ignore::kronfit.io.files.FileNote")
@@ -157,7 +158,10 @@ def test_a_mess_stops_only_those_who_need_the_column(read, text, message):
     assert read(text, columns=["a"])["a"].dtype.kind in "if"
     with pytest.warns(FileNote, match="left as text"):
         frame = read(text)
-    assert list(frame.attrs["unreadable"]) == ["x"]
+    assert not frame.attrs
+    if "case" not in message:
+        with pytest.raises(InputError, match="'x'"):
+            build_design("a ~ x", frame.assign(a=1.0))
     assert isinstance(frame["x"].iloc[0], str)
 
 

@@ -55,7 +55,8 @@ def glmm(
     weights
         The column of weights.
     neighbours
-        The graph of the areas: a table of pairs, a labelled 0/1 matrix or a GAL file.
+        The graph of the areas: a table of pairs, a labelled 0/1 matrix or a .gal, .gwt, .adj
+        or .graph file.
     graph
         A further graph for the formula to refer to, as NAME=FILE. Repeat for more.
     matrix
@@ -73,22 +74,19 @@ def glmm(
     missing
         With drop, leave out rows with an empty predictor.
     """
+    from kronfit.data.readings import Reading
     from kronfit.spacetime.api import glmm as fit_glmm
     from kronfit.spacetime.formula.expansion import columns_used
 
     formulas = [formula] if positive is None else [formula, positive]
-    used = [columns_used(text) for text in formulas]
-    amounts = [name for name in (trials, weights) if name is not None]
-    columns = [*(name for names, _ in used for name in names), *amounts]
-    values = {name for names, labels in used for name in names if name not in labels}
+    uses = columns_used(*formulas)
+    uses |= {name: Reading("number") for name in (trials, weights) if name is not None}
     graphs = options.assignments(graph, "--graph", "rivers=edges.csv")
     matrices = options.assignments(matrix, "--matrix", "kin=matrix.csv")
     held = options.assignments(fixed, "--fixed", "dispersion=2")
     priors = options.assignments(prior, "--prior", "range=10,0.05")
     options.check_outputs([data, neighbours, start, *graphs.values(), *matrices.values()], save)
-    table = files.table(
-        data, columns, [name for name in columns if name not in {*values, *amounts}]
-    )
+    table = files.table(data, list(uses)).read(uses)
     objects = {name: files.neighbours(path) for name, path in graphs.items()}
     objects |= {name: files.array(path, main=False) for name, path in matrices.items()}
     model = given(
@@ -170,43 +168,73 @@ def predict(
         raise InputError("--scale, --interval, --exceed and --term do not apply to totals.")
     options.check_outputs([fit, new], out=out)
     model = load_glmm(fit, "Prediction")
-    table = _fitted_rows(model) if new is None else files.table(new, None, _labels(model))
+    keys = split(by)
+    table, source = (None, None) if new is None else _new_rows(model, files, new, keys, weights)
     with stopping_at_once():
         if summed:
-            result = model.total(table, level=level, **given(by=split(by) or None, weights=weights))
-            result = result.reset_index(drop=by is None)
+            result = model.total(table, level=level, **given(by=keys or None, weights=weights))
         else:
-            result = _beside(table, model.predict(table, level=level, rng=seed, **details))
-    show_table(result, out, json, "totals" if summed else "predictions")
+            result = model.predict(table, level=level, rng=seed, **details)
+    if summed:
+        return show_table(result.reset_index(drop=by is None), out, json, "totals")
+    typed = json or (out or "").lower().endswith((".xlsx", ".parquet"))
+    rows, copied = (_fitted_rows(model), []) if new is None else _whole(source, table, typed)
+    show_table(_beside(rows, result, copied), out, json, "predictions", copied)
 
 
 def _designs(model: Any) -> list[Any]:
     return [part.design for part in getattr(model, "parts", [model])]
 
 
-def _fitted_rows(model: Any) -> Any:
-    designs = _designs(model)
-    columns = {name: column.array for design in designs for name, column in design.frame.items()}
-    return designs[0].frame.assign(**columns).iloc[designs[0].kept]
+def _fitted_rows(model: Any) -> dict[str, Any]:
+    frames = [design.frame.iloc[design.kept] for design in _designs(model)]
+    return {name: column.array for frame in frames for name, column in frame.items()}
 
 
-def _labels(model: Any) -> list[str]:
-    """The columns in which the fitted data held text."""
-    return [
-        name
-        for design in _designs(model)
-        for name in design.inputs
-        if design.frame[name].dtype.kind == "O"
-    ]
+def _new_rows(
+    model: Any, files: Files, path: str, keys: list[str], weights: str | None
+) -> tuple[Any, Any]:
+    """The columns that the prediction uses, read as they were in the fit; and the file."""
+    from kronfit.data.readings import Reading
+    from kronfit.io.tables import fitted_readings
+
+    designs, fitted = _designs(model), fitted_readings(model)
+    uses = dict.fromkeys(keys, Reading("label"))
+    uses |= {name: fitted[name] for design in designs for name in design.needs()}
+    if weights is not None:
+        uses[weights] = fitted.get(weights, Reading("number"))
+    source = files.table(path, list(uses))
+    for name in filter(None, (designs[0].trials, designs[0].weights)):
+        if source.matches(name):
+            uses[name] = fitted[name]
+    return source.read(uses).frame, source
 
 
-def _beside(table: Any, predictions: Any) -> Any:
+def _whole(source: Any, used: Any, typed: bool) -> tuple[dict[str, Any], list[str]]:
+    """Every column of the file under its own name, and the names of those that were only copied."""
+    from kronfit.data.readings import Reading
+    from kronfit.io.grid import Cells
+
+    read = {source.find(name): used[name].array for name in used}
+    columns, copied = {}, []
+    for j, name in enumerate(source.distinct_names()):
+        columns[name] = read.get(j, source.columns[j])
+        if isinstance(columns[name], Cells):
+            columns[name] = source.column(j, Reading()).copied(typed)
+            copied.append(name)
+    return columns, copied
+
+
+def _beside(columns: dict[str, Any], predictions: Any, copied: list[str]) -> Any:
     """The new rows, then their predictions. A column in the way is renamed, never lost."""
-    result = table.reset_index(drop=True)
+    import pandas as pd
+
+    result = pd.DataFrame(columns)
     for name in predictions:
         other = name
         while other in result:
             other += "_input"
+        copied += [other] * (name in copied)
         result = result.rename(columns={name: other})
         result[name] = predictions[name].to_numpy()
     return result

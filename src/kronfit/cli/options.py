@@ -78,6 +78,8 @@ class Files:
         For a table with one column a time: names for the time and the value, as in year,income.
     ids
         With --wide, the columns that are not times, with commas between them.
+    totals
+        With keep, rows of subtotals within a table are read as data.
     """
 
     decimal: Literal[".", ","] | None = None
@@ -90,19 +92,19 @@ class Files:
     header: int | None = None
     wide: str | None = None
     ids: str | None = None
+    totals: Literal["drop", "keep"] | None = None
 
     def _text(self) -> dict[str, Any]:
         return given(na=self.na, case=self.case, encoding=self.encoding)
 
-    def table(self, path: str, columns: list[str] | None, labels: list[str]) -> Any:
-        from kronfit.io.tables import read_table
+    def table(self, path: str, wanted: Sequence[str]) -> Any:
+        """The file's columns, to be read by their uses."""
+        from kronfit.io.tables import open_table
 
-        if self.wide is not None and len(set(split(self.wide)) - {""}) != 2:
-            raise InputError("--wide takes two names, for time and value: --wide year,income.")
-        layout = given(wide=tuple(split(self.wide)) or None, ids=split(self.ids) or None)
+        layout = given(wide=self.wide and split(self.wide), ids=split(self.ids) or None)
         layout |= given(sheet=self.sheet, header=self.header, delimiter=self.delimiter)
-        layout |= given(decimal=self.decimal, dates=self.dates)
-        return read_table(path, columns=columns, labels=labels, **layout, **self._text())
+        layout |= given(decimal=self.decimal, dates=self.dates, totals=self.totals)
+        return open_table(path, wanted, **layout, **self._text())
 
     def neighbours(self, path: str) -> Any:
         from kronfit.io.neighbours import read_neighbours
@@ -144,6 +146,7 @@ class Samples:
         self, path: str, files: Files, labels: Sequence[str] = (), numbers: Sequence[str] = ()
     ) -> tuple[Any, dict[str, Any]]:
         """The data, and the options that tell `mle` how they are laid out."""
+        from kronfit.data.readings import Reading
         from kronfit.io.files import ARRAY_SUFFIXES, local_file
 
         axes = split(self.axes)
@@ -155,8 +158,9 @@ class Samples:
                 f"{Path(path).name} is read as a long table, with one value a row. Name its "
                 "columns, as in --sample subject --axes channel,time --value voltage."
             )
-        keys = [self.sample, *axes, *labels]
-        return files.table(path, [*keys, self.value, *numbers], keys), layout
+        uses = dict.fromkeys([self.sample, *axes, *labels], Reading("axis"))
+        uses |= dict.fromkeys(numbers, Reading()) | {self.value: Reading("number")}
+        return files.table(path, list(uses)).read(uses).frame, layout
 
 
 FILES, SAMPLES = Files(), Samples()

@@ -5,7 +5,7 @@ import re
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
 
@@ -42,12 +42,14 @@ def show_json(value: Any) -> None:
     print(json.dumps(plain(value), allow_nan=False))
 
 
-def show_table(table: Any, out: str | None, as_json: bool, key: str) -> None:
+def show_table(
+    table: Any, out: str | None, as_json: bool, key: str, copied: Collection[str] = ()
+) -> None:
     """Write a table to the file `out`, or print it as CSV; or as JSON, under `key`."""
-    from kronfit.io.output import write_delimited, write_table
+    from kronfit.io.output import save_table, write_delimited
 
     if out is not None:
-        write_table(table, out)
+        save_table(table, out, copied)
         tell(f"Wrote {len(table):,} rows to {out}.")
     if as_json:
         show_json({key: table.to_dict("records")})
@@ -57,7 +59,7 @@ def show_table(table: Any, out: str | None, as_json: bool, key: str) -> None:
             tell(f"For all {len(table):,} rows, give --out FILE.")
     elif out is None:
         sys.stdout.flush()
-        write_delimited(table, sys.stdout.buffer)
+        write_delimited(table, sys.stdout.buffer, ",", copied)
 
 
 @contextmanager

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from kronfit.data.labels import plain_column
+from kronfit.data.readings import FileData, FileRows
 from kronfit.errors import InputError
 from kronfit.text import listed
-
-# The key in `DataFrame.attrs` under which the file readers say why a column stayed text.
-UNREADABLE = "unreadable"
 
 
 def as_frame(
@@ -40,11 +39,13 @@ def as_frame(
         spare = [n for n in spare if n != close[0]]
         found[name] = close[0]
     columns, index = source.take([source.names[names.index(name)] for name in found.values()])
-    frame = pd.DataFrame(dict(zip(found, columns, strict=True)), index=index, copy=True)
-    faults = data.attrs.get(UNREADABLE, {}) if isinstance(data, pd.DataFrame) else {}
-    if faults := {name: faults[own] for name, own in found.items() if own in faults}:
-        frame.attrs[UNREADABLE] = faults
-    return frame
+    plain = dict(zip(found, map(_plain, columns), strict=True))
+    return pd.DataFrame(plain, index=index, copy=True)
+
+
+def _plain(column: Any) -> Any:
+    plain = plain_column(column)
+    return plain.array if isinstance(plain, pd.Series) else plain
 
 
 def column_names(data: Any, what: str = "data") -> list[str]:
@@ -52,13 +53,16 @@ def column_names(data: Any, what: str = "data") -> list[str]:
 
 
 def _source(data: Any, what: str) -> "_Pandas | _Xarray | _Narwhals":
-    if isinstance(data, pd.DataFrame):
-        return _Pandas(data)
+    if isinstance(data, pd.DataFrame | FileData):
+        return _Pandas(data.frame if isinstance(data, FileData) else data)
     if type(data).__module__.startswith("xarray."):
         return _Xarray(data)
-    if isinstance(data, Mapping) or (isinstance(data, np.ndarray) and data.dtype.names):
+    if isinstance(data, np.ndarray) and data.dtype.names:
+        data = {name: data[name] for name in data.dtype.names}
+    if isinstance(data, Mapping):
         try:
-            return _Pandas(pd.DataFrame(dict(data) if isinstance(data, Mapping) else data))
+            columns = {k: v if isinstance(v, pd.Series) else _plain(v) for k, v in data.items()}
+            return _Pandas(pd.DataFrame(columns))
         except (ValueError, TypeError) as error:
             raise InputError(f"The {what} are not columns of one length: {error}.") from error
     import narwhals as nw
@@ -78,13 +82,14 @@ class _Pandas:
     def __init__(self, frame: pd.DataFrame) -> None:
         self.frame = frame
         columns = list(frame.columns)
-        self.levels = [n for n in frame.index.names if n is not None and n not in columns]
+        levels = [n for n in frame.index.names if not (n is None or isinstance(n, FileRows))]
+        self.levels = [n for n in levels if n not in columns]
         self.names = columns + self.levels
 
     def take(self, names: list[Any]) -> tuple[list[Any], pd.Index]:
         index = self.frame.index
         found = [index.get_level_values(n) if n in self.levels else self.frame[n] for n in names]
-        return [column.array for column in found], index
+        return [c.to_numpy() if isinstance(c.dtype, np.dtype) else c.array for c in found], index
 
 
 class _Xarray:
@@ -130,6 +135,8 @@ class _Narwhals:
         if dtype == nw.Datetime and dtype.time_zone:
             utc = column.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_numpy()
             return pd.DatetimeIndex(utc, tz="UTC").tz_convert(dtype.time_zone).array
+        if dtype == nw.Boolean and column.null_count():
+            return pd.array(column.to_list(), dtype="boolean")
         if dtype == nw.Decimal:
             column = column.cast(nw.Float64)
         if dtype.is_nested():

@@ -1,14 +1,25 @@
 """Coding labels as integers, and finding one list of labels in another."""
 
-from collections import Counter
+import re
+import unicodedata
+from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from kronfit.arrays import Array
-from kronfit.text import label_text
+from kronfit.data.dates import is_dated, read_dates, unpacked
+from kronfit.data.numbers import Unreadable
+from kronfit.errors import InputError
+from kronfit.text import label_text, listed, quoted
+
+_INVISIBLE = dict.fromkeys(map(ord, "\0\ufeff\u200b\u2063"))
 
 
 @dataclass(frozen=True)
@@ -31,9 +42,26 @@ class Labels:
         return Labels(recode[self.codes], self.levels[keep])
 
 
+def plain_column(values: Any) -> Any:
+    """A column as pandas can hold it: in this machine's byte order, and empty where masked."""
+    dtype = getattr(values, "dtype", None)
+    if isinstance(values, list | tuple) or (isinstance(dtype, np.dtype) and dtype.kind == "O"):
+        masked = type(np.ma.masked) in set(map(type, values))
+        if masked or dtype is None:
+            values = pd.Series([None if value is np.ma.masked else value for value in values])
+    if not isinstance(dtype, np.dtype):
+        return values
+    if not values.dtype.isnative:
+        values = values.astype(values.dtype.newbyteorder("="))
+    if np.ma.isMaskedArray(values) and values.ndim == 1:
+        column = pd.Series(values.data, dtype="boolean" if dtype.kind == "b" else None)
+        return column.mask(np.ma.getmaskarray(values))
+    return values
+
+
 def code_labels(values: Any) -> Labels:
     """Levels are sorted, or in the order of their categories. Blank text is empty."""
-    codes, found = pd.factorize(values, sort=True)
+    codes, found = pd.factorize(plain_column(values), sort=True)
     if isinstance(found.dtype, pd.CategoricalDtype):
         found = found.astype(found.dtype.categories.dtype)
     labels = Labels(codes, pd.Index(found, tupleize_cols=False))
@@ -43,30 +71,103 @@ def code_labels(values: Any) -> Labels:
     return labels.keeping(~np.array(blank, dtype=bool))
 
 
+def tidy(text: str) -> str:
+    """Text without stray or invisible spaces, and with accents in one form."""
+    return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
+
+
+def fold(text: str) -> str:
+    """Tidy text in one letter case and width."""
+    return unicodedata.normalize("NFKC", tidy(text)).casefold()
+
+
 def find_labels(wanted: pd.Index, known: pd.Index) -> Array:
     """The position in `known` of each label, or -1.
 
     Files lose types, zeros, case and spaces. So a label with no exact match takes the one that
-    differs only in those, provided that there is just one: "01001" finds 1001.
+    differs only in how it is stored, provided that there is just one: "01001" finds 1001, and
+    "2020-01" finds that month. Two texts are never compared as decimals: "1.10" is not "1.1".
     """
-    known_labels, wanted_labels = known.tolist(), wanted.tolist()
-    exact = {label: i for i, label in enumerate(known_labels)}
-    found = np.array([exact.get(label, -1) for label in wanted_labels], dtype=np.intp)
-    if (found < 0).any():
-        keys = [_loosely(label) for label in known_labels]
-        counts = Counter(keys)
-        loose = {key: i for i, key in enumerate(keys) if counts[key] == 1}
-        for i in np.flatnonzero(found < 0):
-            found[i] = loose.get(_loosely(wanted_labels[i]), -1)
+    exact = {label: i for i, label in enumerate(known.tolist())}
+    labels = wanted.tolist()
+    found = np.array([exact.get(label, -1) for label in labels], dtype=np.intp)
+    if (found >= 0).all():
+        return found
+    places: dict[tuple[str, Any], list[int]] = defaultdict(list)
+    known_days = _moments(known, None)
+    for i, (label, day) in enumerate(zip(_stored(known), known_days, strict=True)):
+        for key in _keys(label, day, offered=True):
+            places[key].append(i)
+    dated = any(day is not None for day in known_days)
+    days = _moments(wanted, known_days) if dated else [None] * len(labels)
+    labels = _stored(wanted)
+    for i in np.flatnonzero(found < 0).tolist():
+        keys = _keys(labels[i], days[i], offered=False)
+        matches = next((places[key] for key in keys if key in places), [])
+        if len(matches) == 1:
+            found[i] = matches[0]
+        elif matches and not isinstance(labels[i], str):
+            raise InputError(
+                f"The label {label_text(labels[i])} may be {listed(known[matches], last=' or ')}. "
+                "Give that column as text: read_table does so for the columns in labels=."
+            )
     return found
 
 
 def lookalikes(labels: pd.Index) -> Array:
     """A mask of the labels that differ from another only in type, zeros, case or spaces."""
-    return pd.Index([_loosely(label) for label in labels.tolist()]).duplicated(keep=False)
+    return pd.Index([_spelling(label) for label in labels.tolist()]).duplicated(keep=False)
 
 
-def _loosely(label: Any) -> str:
-    text = label_text(label).strip().casefold()
-    digits = text.removesuffix(".0")
-    return (digits.lstrip("0") or "0") if digits.isdecimal() else text
+def _stored(labels: pd.Index) -> list[Any]:
+    """Single precision prints 0.1 as 0.1, and would widen it to 0.10000000149."""
+    return (labels.astype(str).astype(float) if labels.dtype == np.float32 else labels).tolist()
+
+
+def _spelling(label: Any) -> str:
+    text = label.decode(errors="replace") if isinstance(label, bytes) else label_text(label)
+    text = re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", fold(text).removesuffix("."))
+    return re.sub(r"^(-?)0*(\d+)(\.0)?$", r"\1\2", text)
+
+
+def _keys(label: Any, day: Any, offered: bool) -> list[tuple[str, Any]]:
+    """What a label is known by, the most telling first. Text is a number only to a number."""
+    spelling, is_text = _spelling(label), isinstance(label, str)
+    keys: list[tuple[str, Any]] = [("spelling", spelling)]
+    if day is not None:
+        keys.append(("date", day))
+    with suppress(ValueError, OverflowError):
+        if is_text or isinstance(label, Real | Decimal):
+            number = f"{float(spelling):.15g}"  # the digits that a spreadsheet keeps
+            tags = ["text"] if is_text else ["number"]
+            tags = tags if offered else ["number"] if is_text else ["number", "text"]
+            if "e+" not in number:
+                keys = [*((tag, number) for tag in tags), *keys]
+    return keys
+
+
+def _moments(labels: pd.Index, known: list[Any] | None) -> list[Any]:
+    """The date that each label stands for, or None. `known` dates lend their century and zone."""
+    items = [x.to_timestamp() if isinstance(x, pd.Period) else x for x in labels.tolist()]
+    texts = [label_text(item).strip() for item in items]
+    fitted = sorted((day for day in known or () if day is not None), key=lambda day: day.year)
+    year = (fitted[0].year + fitted[-1].year) // 2 if fitted else None
+    days: Any = [None] * len(items)
+    if all(isinstance(item, date) for item in items):
+        days = [pd.Timestamp(item) for item in items]
+    elif is_dated(texts := unpacked(texts) or texts):
+        try:
+            found = read_dates(texts, year=year)
+        except Unreadable as error:
+            if fitted and error.fault.startswith("ambiguous"):
+                value = quoted(texts[error.bad.argmax()])
+                raise InputError(f"The label {value} is {error.fault}. {error.advice}") from None
+        else:
+            days = days if found.short and not fitted else found.values.tolist()
+    zone = fitted[0].tz if fitted else None
+    return [
+        day.tz_localize(zone, "NaT", "NaT")
+        if fitted and day and bool(day.tz) != bool(zone)
+        else day
+        for day in days
+    ]

@@ -1,34 +1,28 @@
-"""Times as numbers. The fitted values settle the origin and the unit, for new data too."""
+"""Times as numbers. The fitted labels settle the origin and the unit, for new data too.
+
+Everything here works on distinct labels in a pandas index, whatever container they came from.
+"""
 
 import re
 from dataclasses import dataclass
-from datetime import date
 from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
 
 from kronfit.arrays import Array
+from kronfit.data.calendars import SECONDS, UNITS, Written, as_dates, calendar_clock, even_unit
+from kronfit.data.dates import WEEK, WEEKS, is_dated
 from kronfit.data.labels import find_labels
-from kronfit.data.table import Table, as_dates, as_numbers
+from kronfit.data.numbers import Unreadable
 from kronfit.errors import InputError
 from kronfit.text import label_text, listed
 
-_SECONDS = {"week": 604800, "day": 86400, "hour": 3600, "minute": 60, "second": 1}
-_MONTHS = {"year": 12, "quarter": 3, "month": 1}
-UNITS = (*_MONTHS, *_SECONDS)
-
 _SPAN = re.compile(r"([0-9]{4}) ?[-/_\N{EN DASH}] ?([0-9]{4}|[0-9]{2})")
-_ISO = re.compile(r"[0-9]{4}[-/][0-9]{2}(?:[-/][0-9]{2}(?:[T ][0-9:.]+ ?(?:Z|[-+][0-9:]+)?)?)?")
-_QUARTER = re.compile(r"([0-9]{4})[-_ ]?q([1-4])", re.IGNORECASE)
-_WEEK = re.compile(r"([0-9]{4})[-_ ]?w([0-9]{1,2})", re.IGNORECASE)
-_NAMED_MONTH = re.compile(r"([a-z]{3,9})[-_ ]([0-9]{4})", re.IGNORECASE)
 _NUMBERED = re.compile(r"([^\W\d_]+[ _.]?)([0-9]{1,15})")
-_MONTH_NAMES = (
-    "january february march april may june july august september october november december"
-)
-_DAY = np.timedelta64(1, "D")
-_MONTH = np.timedelta64(1, "M")
+_YEAR_FIRST = re.compile(r"[0-9]{4}[-/_ qw].*|[a-z]{3,9}[-_ ][0-9]{4}", re.I)
+# For the last field of a packed time: the number at which its digits carry, and its own lengths.
+_CARRIES = [(100, (12, 24, 28, 29, 30, 31, 52, 53, 60)), (1000, (365, 366))]
 
 
 class Clock(Protocol):
@@ -40,30 +34,67 @@ class Clock(Protocol):
     def read(self, levels: pd.Index) -> Array: ...
 
 
-def learn_clock(table: Table, name: str, unit: Any, surely_time: bool) -> Clock:
-    """The clock for a column of dates or labels. "S1", "S2" are steps only if `surely_time`."""
-    table.check_readable(name)
-    levels = table.labels(name).levels
+def learn_clock(
+    levels: pd.Index,
+    name: str,
+    *,
+    unit: Any = None,
+    weeks: Any = None,
+    categories: pd.Index | None = None,
+    numbered: bool = True,
+    packed: bool = True,
+) -> Clock:
+    """The clock for the distinct labels of the column or axis `name`.
+
+    `categories` are those of an ordered Categorical. With `numbered`, "S1" and "S2" are steps, and
+    with `packed`, 20200131 is a date. Raises `Unreadable` for a few labels unlike the rest.
+    """
     if unit is not None and unit not in UNITS:
         raise InputError(f"unit= must be one of {listed(UNITS)}, not {unit!r}.")
-    clock = _evident_clock(levels, unit)
-    if isinstance(clock, _Numbered) and not surely_time:
+    if weeks is not None and weeks not in tuple(WEEKS):
+        raise InputError(f'weeks= must be "iso" or "cdc", not {weeks!r}.')
+    if weeks is not None and not has_weeks(levels):
+        raise InputError(f"weeks= is for labels such as 2020-W13, and {name!r} holds none.")
+    clock = None
+    try:
+        clock = _evident_clock(levels, name, unit, Written(weeks or "iso"), packed)
+    except InputError:
+        if categories is None:
+            raise
+    if isinstance(clock, _Numbered) and not numbered:
         clock = None
-    dtype = table.dtype(name)
-    stated = isinstance(dtype, pd.CategoricalDtype) and dtype.ordered
-    if stated and (clock is None or (np.diff(clock.read(levels)) <= 0).any()):
-        clock = _Ordered(dtype.categories)
+    if categories is not None:
+        # The user's order outranks a reading of text such as 03/04, and any that contradicts it.
+        texts = [level for level in levels.tolist() if isinstance(level, str)]
+        doubtful = is_dated(texts) and not all(map(_YEAR_FIRST.fullmatch, texts))
+        if clock is None or doubtful or (np.diff(clock.read(levels)) <= 0).any():
+            clock = _Ordered(categories)
     if clock is None:
-        raise _no_order(table, name)
+        raise InputError(
+            f"Column {name!r} is used as a time or a coordinate, but its labels "
+            f"{listed(levels, 4)} have no evident order or spacing. Use numbers, dates such as "
+            "2020-03-31, or an ordered Categorical, whose levels are equal steps."
+        )
     if unit is not None and unit != clock.unit:
         raise InputError(f"unit={unit!r} does not apply to {name!r}, which does not hold dates.")
     return clock
 
 
-def _evident_clock(levels: pd.Index, unit: str | None) -> Clock | None:
-    if levels.dtype.kind not in "mM":
-        if not np.isnan(as_numbers(levels)).any():
+def _evident_clock(
+    levels: pd.Index, name: str, unit: str | None, written: Written, packed: bool
+) -> Clock | None:
+    if levels.inferred_type.startswith("timedelta"):
+        return _Durations(unit or even_unit(as_dates(levels).to_numpy()))
+    if levels.dtype.kind != "M":
+        numbers = as_numbers(levels)
+        if not np.isnan(numbers).any():
+            if packed and Written.is_packed(numbers):
+                return calendar_clock(levels, unit, written)
+            if packed:
+                check_not_packed(np.unique(numbers), name)
             return _Numbers()
+        if 2 * np.isnan(numbers).sum() < len(levels):
+            raise Unreadable(np.isnan(numbers), "not a number like the others")
         width = _year_span(levels[0])[1]
         if not np.isnan(_Spans(width).read(levels)).any() and len(levels) > 1:
             return _Spans(width)
@@ -71,32 +102,40 @@ def _evident_clock(levels: pd.Index, unit: str | None) -> Clock | None:
             numbered = _Numbered(found[1])
             if not np.isnan(numbered.read(levels)).any():
                 return numbered
-    dates = _dates(levels)
-    if dates.hasnans:
-        return None
-    if isinstance(dates, pd.TimedeltaIndex):
-        return _Durations(unit or _even_unit(dates.to_numpy()))
-    # Midnights are whole days apart across a change to summer time, and hours are not.
-    local = dates.tz_localize(None)
-    on_wall = dates.tz is None or (local - local.normalize()).nunique() == 1
-    moments = np.unique(_moments(dates, dates.tz, on_wall))
-    day, drift = _day_of_month(moments)
-    if unit is None and day is not None:
-        steps = np.diff(np.rint(_months(moments, day, drift)))
-        unit = next(name for name, size in _MONTHS.items() if not (steps % size).any())
-    return _Calendar(unit or _even_unit(moments), moments[0], dates.tz, on_wall, day or 0.0, drift)
+    return calendar_clock(levels, unit, written)
 
 
-def _no_order(table: Table, name: str) -> InputError:
-    levels = table.labels(name).levels
-    for kind, bad in (("numbers", np.isnan(as_numbers(levels))), ("dates", _dates(levels).isna())):
-        if 2 * bad.sum() < len(levels):
-            table.refuse_labels(name, bad, f"holds mostly {kind}")
-    return InputError(
-        f"Column {name!r} is used as a time or a coordinate, but its labels {listed(levels, 4)} "
-        "have no evident order or spacing. Use numbers, dates written year first (2020-03-31) or "
-        "parsed with pandas.to_datetime, or an ordered Categorical, whose levels are equal steps."
-    )
+def has_weeks(levels: pd.Index) -> bool:
+    return any(isinstance(level, str) and WEEK.fullmatch(level.strip()) for level in levels[:5])
+
+
+def are_seasons(texts: list[str]) -> bool:
+    """Whether the texts are spans such as 2007-08, and not months."""
+    return all(_year_span(text)[1] == 1 for text in texts)
+
+
+def as_numbers(levels: pd.Index) -> Array:
+    """Labels as floats, with NaN for those that are not numbers."""
+    if levels.dtype.kind in "iufb":
+        return levels.to_numpy(dtype=float, na_value=np.nan)
+    real = [None if isinstance(level, complex) else level for level in levels.tolist()]
+    numbers = pd.to_numeric(pd.Series(real, dtype=object), errors="coerce")
+    return numbers.to_numpy(dtype=float, na_value=np.nan)
+
+
+def usual_gap(times: Array) -> float:
+    """The median gap between distinct times, as a gap that occurs and without rounding noise."""
+    gaps = np.sort(np.diff(np.unique(times)))
+    if not len(gaps):
+        return 1.0
+    alike = np.isclose(gaps, gaps[(len(gaps) - 1) // 2], rtol=1e-3, atol=0)
+    return float(f"{gaps[alike].mean():.9g}")
+
+
+def in_steps(times: Array, origin: float, step: float) -> Array:
+    """Steps since `origin`. Those that are whole but for rounding are made whole."""
+    steps = (times - origin) / step
+    return np.where(np.abs(steps - np.rint(steps)) < 1e-3, np.rint(steps), steps)
 
 
 @dataclass(frozen=True)
@@ -160,127 +199,49 @@ class _Durations:
     unit: str
 
     def read(self, levels: pd.Index) -> Array:
-        if levels.dtype.kind != "m" or self.unit not in _SECONDS:
+        if not levels.inferred_type.startswith("timedelta") or self.unit not in SECONDS:
             return np.full(len(levels), np.nan)
-        return levels.to_numpy() / np.timedelta64(_SECONDS[self.unit], "s")
-
-
-@dataclass(frozen=True)
-class _Calendar:
-    """Time since `origin`. Months are equal steps, from `day` (within `drift` days) of each."""
-
-    unit: str
-    origin: np.datetime64
-    zone: Any
-    on_wall: bool
-    day: float
-    drift: float
-
-    def read(self, levels: pd.Index) -> Array:
-        dates = _dates(levels)
-        if isinstance(dates, pd.TimedeltaIndex):
-            return np.full(len(levels), np.nan)
-        moments = _moments(dates, self.zone, self.on_wall)
-        if self.unit in _SECONDS:
-            return (moments - self.origin) / np.timedelta64(_SECONDS[self.unit], "s")
-        months = _months(np.append(moments, self.origin), self.day, self.drift)
-        return (months[:-1] - months[-1]) / _MONTHS[self.unit]
-
-
-def _dates(levels: pd.Index) -> Any:
-    """Dates for the labels, with NaT for those that are not dates in a form beyond doubt."""
-    if levels.dtype.kind in "mM" or levels.inferred_type in ("period", "date", "datetime"):
-        return as_dates(levels)
-    texts = [_iso(label_text(level).strip()) for level in levels.tolist()]
-    zoned = any(text and re.search(r"[T ].*[-+Z]", text) for text in texts)
-    dates = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=zoned)
-    return pd.DatetimeIndex(dates)
-
-
-def _iso(text: str) -> str | None:
-    if _ISO.fullmatch(text):
-        return text.replace("/", "-")
-    if found := _QUARTER.fullmatch(text):
-        return f"{found[1]}-{3 * int(found[2]) - 2:02}"
-    if found := _NAMED_MONTH.fullmatch(text):
-        for number, month in enumerate(_MONTH_NAMES.split(), 1):
-            if month.startswith(found[1].lower()):
-                return f"{found[2]}-{number:02}"
-    if found := _WEEK.fullmatch(text):
-        try:
-            return date.fromisocalendar(int(found[1]), int(found[2]), 1).isoformat()
-        except ValueError:
-            return None
-    return None
-
-
-def _moments(dates: Any, zone: Any, on_wall: bool) -> Array:
-    """Dates without a zone: on the wall clock of the fitted data's zone, or else in UTC."""
-    if zone is not None and dates.tz is not None:
-        dates = dates.tz_convert(zone if on_wall else "UTC")
-    elif zone is not None and not on_wall:
-        dates = dates.tz_localize(zone, ambiguous="NaT", nonexistent="NaT").tz_convert("UTC")
-    return dates.tz_localize(None).to_numpy().astype("datetime64[us]")
-
-
-def _even_unit(moments: Array) -> str:
-    """Weeks if all gaps are whole weeks, or else the largest unit within the typical gap."""
-    gaps = np.diff(np.unique(moments)) / np.timedelta64(1, "s")
-    if not len(gaps):
-        return "day"
-    if not (gaps % _SECONDS["week"]).any():
-        return "week"
-    typical = np.median(gaps)
-    return next((u for u in ("day", "hour", "minute") if _SECONDS[u] <= typical), "second")
-
-
-def _day_of_month(moments: Array) -> tuple[float | None, float]:
-    """For monthly dates, the days into the month at which they fall, and how far they stray.
-
-    Month ends do not stray: a day past the end of a month means its last. Mid-months and
-    first or last working days stray by up to three days, but never at a constant interval.
-    """
-    months = moments.astype("datetime64[M]")
-    if len(moments) < 2 or len(np.unique(months)) < len(moments):
-        return None, 0.0
-    days = (moments - months) / _DAY
-    if (np.abs(days - _anchor(months, days.max())) < 1e-6).all():
-        at_ends = ((moments + _DAY).astype("datetime64[M]") > months).all()
-        return (30 + days.max() % 1 if at_ends else days.max()), 0.0
-    if len(moments) >= 6 and np.ptp(np.diff(moments)) > 0 * _DAY:
-        for day in (float(np.median(days)), 30.0):
-            if np.abs(days - _anchor(months, day)).max() <= 3:
-                return day, 3.0
-    return None, 0.0
-
-
-def _anchor(months: Array, day: float) -> Array:
-    length = ((months + _MONTH).astype("datetime64[D]") - months) / _DAY
-    return np.minimum(day, length - 1 + day % 1)
-
-
-def _months(moments: Array, day: float, drift: float) -> Array:
-    """Months since 1970, whole at each month's anchor and linear in between."""
-    own = moments[~np.isnat(moments)].astype("datetime64[M]")
-    months = np.unique(np.concatenate([own - _MONTH, own, own + _MONTH]))
-    zero = np.datetime64(0, "D")
-    anchors = (months.astype("datetime64[D]") - zero) / _DAY + _anchor(months, day)
-    days, count = (moments - zero) / _DAY, months.astype(np.int64).astype(float)
-    exact = np.interp(days, anchors, count)
-    stray = np.abs(days - np.interp(np.rint(exact), count, anchors))
-    return np.where(stray <= drift + 1e-6, np.rint(exact), exact)
+        return as_dates(levels).to_numpy() / np.timedelta64(SECONDS[self.unit], "s")
 
 
 def check_not_packed(values: Array, name: str) -> None:
-    """Refuse numbers such as 202012 and 202101, which are one step apart and not 89."""
-    if len(values) < 6 or (values % 1).any() or np.diff(values).max() < 48:
-        return
-    high, low = np.divmod(values, 100)
-    by_year = (high >= 1800) & (high < 2200) & (low >= 1) & (low <= 53)
-    by_month = (high >= 180000) & (high < 220000) & (high % 100 <= 12) & (low >= 1) & (low <= 31)
-    if by_year.all() or by_month.all():
+    """Refuse ascending numbers such as 202052 and 202101, which are one step apart and not 49."""
+    if len(values) > 1 and (_year_and_part(values) or _carries(values)):
         raise InputError(
-            f"Column {name!r} holds dates packed into numbers, such as {values[0]:.0f}, whose "
-            "differences are not lags. Write them as 2020-03-31, 2020-03 or 2020-W13, or if they "
-            f"are plain numbers, write I({name})."
+            f"Column {name!r} holds times packed into numbers, such as {label_text(values[-1])}, "
+            "whose differences are not lags. Write them as 2020-03-31 14:30, 2020-03, 2020Q1 or "
+            f"2020-W13, or if they are plain numbers, write I({name})."
         )
+
+
+def _year_and_part(values: Array) -> bool:
+    """A year and a week, month or quarter, as in 202052, 2020.12 or 20204, over several years."""
+    for scale, base, most in (
+        (1, 100, 53),
+        (100, 100, 12),
+        (1, 10, 4),
+        (10, 10, 4),
+        (100, 100, 53),
+    ):
+        digits = np.round(values * scale, 6)
+        year, part = np.divmod(digits, base)
+        fits = (digits % 1 == 0) & (year >= 1800) & (year < 2200) & (part >= 1) & (part <= most)
+        # Decimal years have two places too, but not a run of 0.01, 0.02, 0.03.
+        run = (scale, base) == (1, 100) or (np.diff(digits) == 1).mean() >= 0.5
+        if fits.all() and run and np.ptp(year) > 0 and np.ptp(part) > 0:
+            return True
+    return False
+
+
+def _carries(values: Array) -> bool:
+    """Whether the last digits count minutes, hours, days or months, as in 955, 1000, 1005."""
+    if len(values) < 6 or (values % 1).any() or values[0] < 0:
+        return False
+    step, gaps = usual_gap(values), np.diff(values)
+    for base, lengths in _CARRIES:
+        high, low = np.divmod(values, base)
+        jumps = gaps[np.diff(high) == 1]
+        fitting = [base - length + step for length in lengths if step < length >= low.max()]
+        if len(jumps) and np.isin(jumps, fitting).mean() >= 0.5:
+            return True
+    return False

@@ -1,302 +1,278 @@
-"""A column of text as numbers, dates, truth values or labels."""
+"""A column of a file as numbers, dates, truth values or labels."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import compress
 from typing import Any
-from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from kronfit.arrays import Array
+from kronfit.data.dates import STAMP, read_dates, unpacked
+from kronfit.data.labels import fold, tidy
+from kronfit.data.numbers import NUMBER_LIKE, Unreadable, matching, read_numbers
+from kronfit.data.readings import Reading
+from kronfit.data.table import TRUTH
+from kronfit.data.times import are_seasons
 from kronfit.errors import InputError
-from kronfit.io import dates, numbers
 from kronfit.io.files import note
-from kronfit.io.grid import mask, tidy, trimmed
+from kronfit.io.grid import Cells
+from kronfit.io.rules import MISSING, MISSING_NUMBER, SAMPLE, Rules
+from kronfit.io.workbook import MERGED
 from kronfit.text import option, quoted
 
-MISSING = (
-    *("NA", "N/A", "n/a", "N/a", "#N/A", "#NA", "<NA>", "n.a.", "N.A."),
-    *("NaN", "nan", "NAN", "NaT", "NULL", "null", "Null", "\\N", "."),
-)
-# These may be true labels, so they mean "missing" only among numbers or dates.
-MISSING_NUMBER = (
-    *("na", "Na", "None", "none", "NONE", "missing", "Missing", "MISSING"),
-    *("-", "--", "\u2013", "\u2014", "?", "..", "...", ":"),
-)
-_SAMPLE = 1000
 # How a CSV file keeps text from a spreadsheet: '=A1, as `write_table` does, or ="007".
-_GUARD = re.compile(r"""^'(?=[-=+@])|^="(\w*)"$""")
-
-
-@dataclass(frozen=True)
-class Rules:
-    """The user's options, and what is known of the file as a whole.
-
-    `columns` are all of the file's, whose numbers can settle the decimal mark. With `cells`, they
-    come from a workbook, which hands over its own numbers with a point.
-    """
-
-    decimal: str | None = None
-    dates: str | None = None
-    na: Sequence[str] | None = None
-    case: str | None = None
-    delimiter: str = ","
-    cells: bool = False
-    columns: Sequence[Any] = ()
-
-    def blanked(self, texts: Any, numeric: bool) -> Any:
-        """The texts, trimmed, with null for a missing value."""
-        usual = (*MISSING, *MISSING_NUMBER) if numeric else MISSING
-        spellings = pa.array(["", *(usual if self.na is None else self.na)])
-        texts = trimmed(texts)
-        absent = pc.is_in(texts, spellings)
-        return pc.if_else(absent, None, texts) if pc.any(absent).as_py() else texts
-
-    @cached_property
-    def shown(self) -> str:
-        """The decimal marks that some column cannot be read without."""
-        found = {numbers.marks(self.blanked(column[:_SAMPLE], True)) for column in self.columns}
-        return "".join(sorted(found & {".", ","}))
+_GUARD = re.compile(r"""^'(?=\s*[-=+@])|^="(\w*)"$""")
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,14}")
+_PRINTED = re.compile(rf"({_INTEGER.pattern}|-0)(\.0|\.[0-9]{{0,20}}[1-9])?(e[-+][0-9][0-9])?")
+_CODE = re.compile(r"0[0-9]+|[0-9]{17,}")
 
 
 class Column:
-    """`place` words where a row is, such as "line 12 of data.csv"."""
+    """`place` words where a row is. `reading` gains what the column shows of how it is written."""
 
-    def __init__(self, name: str, texts: Any, place: Callable[[int], str], rules: Rules) -> None:
-        self.name, self.raw, self.place, self.rules = name, texts, place, rules
-        self.texts = rules.blanked(texts, numeric=True)
-        self.present = mask(pc.is_valid(self.texts))
+    def __init__(
+        self, name: str, cells: Cells, place: Callable[[int], str], rules: Rules, reading: Reading
+    ) -> None:
+        self.name, self.place, self.rules = name, place, rules
+        self.reading = reading if rules.na is None else replace(reading, na=rules.na)
+        self.index, codes = pd.factorize(cells.codes)
+        self.all: list[str] = cells.texts[codes].tolist()
+        self.merged = [] if rules.delimiter else [text[:1] == MERGED for text in self.all]
+        if any(self.merged):
+            self.all = [text.removeprefix(MERGED) for text in self.all]
+        self._leave_out(MISSING + MISSING_NUMBER)
 
-    def values(self) -> Any:
-        """The typed values. Raises `InputError` if some cannot be read, or are ambiguous."""
-        if not self.present.any():
-            return self.labels() if self._has_labels() else np.full(len(self.texts), np.nan)
-        if self._has_stated_format():
-            return self._dates()
-        floats = numbers.plain_floats(self.texts)
-        if floats is not None and self._point_is_decimal():
-            return self._numbers(floats)
-        if self._mostly(dates.PATTERN):
-            return self._dates()
-        if self._mostly(numbers.ATTEMPT):
-            return self._numbers(self.floats())
-        if self._mostly("(?i)^(true|false)$"):
-            return self._truths()
-        return self.labels()
+    def _leave_out(self, usual: Sequence[str]) -> None:
+        """Set `texts`, the distinct values that are not missing, and their mask `present`."""
+        spellings = usual if self.reading.na is None else self.reading.na
+        missing = {"", *(text for text in spellings if text not in self.reading.labels)}
+        self.present = ~np.fromiter(map(missing.__contains__, self.all), bool, len(self.all))
+        self.texts = list(compress(self.all, self.present))
 
-    def floats(self) -> Array:
-        """The values of a column known to hold numbers."""
-        floats = numbers.plain_floats(self.texts)
-        if floats is not None and self._point_is_decimal():
-            return floats
-        return numbers.to_floats(self.texts, self._decimal_mark())
+    def _spread(self, values: Any) -> Any:
+        """One value a row, from one for each of `texts`."""
+        at = np.where(self.present, np.cumsum(self.present) - 1, -1)[self.index]
+        return pd.api.extensions.take(values, at, allow_fill=True)
 
-    def codes(self) -> Any:
-        """The values of a column known to hold labels, where "2A" may stand beside "21"."""
-        if not numbers.matches(self._sample, "[eE]").any() and not self._has_labels():
-            try:
-                values = self.values()
-            except InputError:
-                return self.labels()
-            # The labels 1.1 and 1.10 are two labels.
-            if pd.Series(values).nunique() == pc.count_distinct(self.texts).as_py():
-                return values
-        return self.labels()
-
-    def labels(self) -> Any:
-        distinct, index = _encoded(self.rules.blanked(self.raw, numeric=False))
-        spellings = [tidy(text) for text in distinct]
-        if self.rules.case != "keep":
-            counts = np.bincount(index[index >= 0], minlength=len(distinct))
-            spellings = self._one_case(spellings, counts)
-        if self.rules.na is None and spellings and all(map(_is_country_code, spellings)):
-            absent = mask(pc.equal(trimmed(self.raw), "NA"))
-            if absent.any():
-                note(
-                    f"'NA' in column {quoted(self.name)} ({self.place(int(absent.argmax()))}) is "
-                    f"read as missing. If it is a code, pass {option('na', [])}."
-                )
-        spellings = [_GUARD.sub(r"\1", text) for text in spellings]
-        return pd.Series([*spellings, None]).array.take(index)
-
-    def _has_labels(self) -> bool:
-        return self.rules.blanked(self.raw, numeric=False).null_count < self.texts.null_count
-
-    @cached_property
-    def _sample(self) -> Any:
-        rows = np.flatnonzero(self.present)
-        return self.texts.take(rows[:: max(1, len(rows) // _SAMPLE)])
-
-    def _mostly(self, pattern: str) -> bool:
-        return bool(len(self._sample) and numbers.matches(self._sample, pattern).mean() >= 0.5)
-
-    def _has_stated_format(self) -> bool:
-        rule = self.rules.dates
-        if rule is None or rule in dates.ORDERS:
-            return False
-        return bool(dates.readings(self._sample.to_pylist(), rule)[0].dates.isna().mean() < 0.5)
-
-    def _at(self, rows: Array) -> str:
-        row = int(rows.argmax())
-        return f"{quoted(self.texts[row].as_py())} on {self.place(row)}"
-
-    def _refuse(self, bad: Array, kind: str, advice: str = "") -> InputError:
-        more = f" ({bad.sum():,} values are not)" if bad.sum() > 1 else ""
-        first = bad[0] and not more and not numbers.matches(self.texts[:1], r"\pN|^#").any()
-        units = " If that line holds units, delete it." if first else ""
-        return InputError(
-            f"In column {quoted(self.name)}, {self._at(bad)} is not {kind}{more}.{units} "
-            f"Correct it, or leave the cell empty if the value is missing. {advice}".strip()
-        )
-
-    def _point_is_decimal(self) -> bool:
-        """Whether 1.234 can be taken as it stands, as a program would have meant it."""
-        rules = self.rules
-        if rules.cells or not pc.any(pc.match_substring(self.texts, ".")).as_py():
-            return True
-        if rules.decimal is not None:
-            return rules.decimal == "."
-        if numbers.marks(self._sample) == ".":
-            return True
-        # 987 beside 1.234, and never 1.23, is how thousands look.
-        bare = numbers.matches(self._sample, r"^[1-9]\d\d$").any()
-        doubtful = rules.delimiter == ";" or (bare and rules.delimiter != ",")
-        return not doubtful and rules.shown != ","
-
-    def _decimal_mark(self) -> str:
-        texts, rules = self.texts, self.rules
-        bad = {
-            mark: self.present & ~numbers.readable(texts, mark) for mark in rules.decimal or ".,"
-        }
-        fits = [mark for mark in bad if not bad[mark].any()]
-        if not fits:
-            raise self._refuse(
-                min(bad.values(), key=np.sum),
-                "a number" + (f" with the decimal mark {rules.decimal!r}" if rules.decimal else ""),
-                "If the column holds labels, use C(column) in the formula, or list it in labels=.",
-            )
-        marked = numbers.matches(texts, "[.,]") if len(fits) == 2 else np.zeros(1, dtype=bool)
-        if not marked.any():
-            return fits[0]
-        # Other columns may show that a mark sets off decimals. That it sets off thousands, they
-        # show only if the delimiter agrees.
-        shown = rules.shown if len(rules.shown) == 1 and not rules.cells else ""
-        usual = {",": ".", ";": ","}.get(rules.delimiter, shown)
-        if shown and (shown == usual or not numbers.matches(texts, f"[{usual}]").any()):
-            return shown
-        raise InputError(
-            f"In column {quoted(self.name)}, {self._at(marked)} is ambiguous: the mark may set "
-            f"off decimals or thousands. Give the decimal mark: {option('decimal', '.')} or "
-            f"{option('decimal', ',')}."
-        )
-
-    def _numbers(self, floats: Array) -> Any:
-        known = floats[self.present]
-        if not (np.isfinite(known) & (known == np.rint(known))).all():
-            return floats
-        if self._are_codes(known):
+    def read(self) -> Any:
+        """The values. Raises `InputError` if some cannot be read, or are ambiguous."""
+        kind = self.reading.kind
+        if kind == "label":
             return self.labels()
-        if np.abs(known).max() >= 2**53:
-            return floats
-        if known.min() > 1e4 and known.max() < 1e8:
-            index, distinct = pd.factorize(floats)
-            if (found := dates.from_numbers(distinct.astype(np.int64), self.name)) is not None:
-                note(f"Column {quoted(self.name)} is read as dates, such as {found[0].date()}.")
-                return _spread(found, index)
-        return floats.astype(np.int64) if self.present.all() else floats
+        try:
+            values = self._numbers() if kind == "number" else self._evident()
+        except Unreadable as error:
+            if kind == "axis":
+                return self.labels()
+            raise self._located(error) from None
+        if kind == "axis" and pd.Series(values).nunique() < len(set(self.texts)):
+            return self.labels()
+        return values
 
-    def _are_codes(self, known: Array) -> bool:
-        """Digits that a number would not keep: leading zeros, or more than a float holds."""
-        if np.abs(known).max() >= 2**53:
-            return bool(mask(pc.ascii_is_decimal(self.texts))[self.present].all())
-        padded = self.texts.filter(pc.starts_with(self.texts, "0"))
-        return bool(numbers.matches(padded, r"^0\d+$").any())
+    def copied(self, typed: bool) -> Any:
+        """The text as it stands or, if `typed`, the numbers or dates that print as that text."""
+        self._leave_out(MISSING)
+        if typed and self.texts and not self.rules.typed:
+            with suppress(Unreadable):
+                if all(map(_INTEGER.fullmatch, self.texts)):
+                    return self._spread(pd.array(list(map(int, self.texts)), dtype="Int64"))
+                if all(map(_PRINTED.fullmatch, self.texts)):
+                    return self._spread(read_numbers(self.texts, ".")[0])
+                if all(re.fullmatch(r"\d{4}-\d\d-\d\d( \d\d:\d\d:\d\d)?", t) for t in self.texts):
+                    return self._spread(read_dates(self.texts).values.array)
+                if set(self.texts) <= {"True", "False"}:
+                    return self._truths()
+        return pd.Series([_GUARD.sub(r"\1", text) or None for text in self.all]).array.take(
+            self.index
+        )
+
+    def _evident(self) -> Any:
+        rows = self.index[self.present[self.index]]
+        sample = [self.all[k] for k in rows[:: len(rows) // SAMPLE + 1]]
+        if not sample:
+            self._leave_out(MISSING)
+            return self.labels() if self.texts else np.full(len(self.index), np.nan)
+        layout = self.rules.dates or self.reading.order or ""
+        if (
+            "%" in layout
+            and pd.to_datetime(sample, format=layout, errors="coerce", utc=True).notna().mean()
+            > 0.5
+        ):
+            return self._dates(self.texts)
+        if matching(STAMP, sample).mean() >= 0.5:
+            seasons = self.reading.kind != "date" and are_seasons(self.texts)
+            return self.labels() if seasons else self._dates(self.texts)
+        if (
+            matching(NUMBER_LIKE, sample) | np.isin(sample, ("inf", "-inf", "Inf", "-Inf"))
+        ).mean() >= 0.5:
+            values = None if self.rules.typed else self._dates_in_digits()
+            return (
+                values
+                if values is not None
+                else self.labels()
+                if self._are_codes()
+                else self._numbers()
+            )
+        return self._truths() if matching(TRUTH, sample).mean() >= 0.5 else self.labels()
+
+    def _are_codes(self) -> bool:
+        """Whether numbers would lose something, as of 007, of 35E4, or of 1.1 beside 1.10."""
+        texts = self.texts
+        if self.rules.typed or all(re.fullmatch(r"\d\dE\d", text) for text in texts):
+            return True
+        if all(map(str.isdecimal, texts)):
+            return any(_CODE.fullmatch(text) or int(text) >= 2**53 for text in texts)
+        outline = all(re.fullmatch(r"\d+\.[1-9]\d?", text) for text in texts)
+        return outline and not set(texts).isdisjoint(text + "0" for text in texts)
+
+    def _numbers(self) -> Any:
+        rules, reading = self.rules, self.reading
+        settle = partial(rules.decimal_mark, self.texts, reading)
+        try:
+            plain = not rules.delimiter and "," not in "".join(self.texts) and not rules.typed
+            values, mark = read_numbers(self.texts, "." if plain else rules.decimal, settle)
+        except Unreadable as error:
+            error.fault = "not a number" if plain else error.fault
+            first = self.texts[error.bad.argmax()]
+            error.advice = error.advice or (
+                f"Correct it, or if it marks a missing value, give {option('na', [first])}. If the "
+                f"column holds labels, write C({self.name}) in the formula, or list it in labels=."
+            )
+            raise
+        if mark := mark or rules.shown:
+            self.reading = replace(reading, decimal=mark, delimiter=rules.delimiter)
+        if any(self.merged) and not reading.shared and reading.kind != "axis":
+            note(
+                f"In column {quoted(self.name)}, a number merged over several rows counts once, "
+                "in the first. If it is a label or a time, list the column in labels=."
+            )
+            values = np.where(np.array(self.merged)[self.present], np.nan, values)
+        whole = (np.abs(values) < 2**53).all() and (values == np.rint(values)).all()
+        return self._spread(values.astype(np.int64) if whole else values)
 
     def _truths(self) -> Any:
-        true = numbers.matches(self.texts, "(?i)^true$")
-        bad = self.present & ~true & ~numbers.matches(self.texts, "(?i)^false$")
-        if bad.any():
-            raise self._refuse(bad, "true or false")
-        return true if self.present.all() else pd.arrays.BooleanArray(true, ~self.present)
+        if not (known := matching(TRUTH, self.texts)).all():
+            raise Unreadable(~known, "not true or false", "Correct it, or leave the cell empty.")
+        truths = np.array([text.lower() == "true" for text in self.texts])
+        return self._spread(truths if self.present.all() else pd.array(truths, dtype="boolean"))
 
-    def _dates(self) -> Any:
-        distinct, index = _encoded(self.texts)
-        if dates.are_seasons(distinct):
-            return self.labels()
-        if self.rules.cells and self.rules.dates is None and dates.are_half_converted(distinct):
-            raise InputError(
-                f"Column {quoted(self.name)} mixes date cells with dates as text, and every date "
-                "cell could have its day and month swapped, as happens when a spreadsheet opens "
-                "a file from another country. Use the original file; or if the cells are right, "
-                f"give the order of the text, as in {option('dates', 'dmy')}."
+    def _dates_in_digits(self) -> Any:
+        """Dates such as 20240131, or the serial numbers that a spreadsheet gave monthly dates."""
+        texts, expected = self.texts, self.reading.kind == "date"
+        if not all(map(str.isdecimal, texts)) or not (expected or len(texts) > 2):
+            return None
+        if (expected or len(texts[0]) == 8) and (dates := unpacked(texts)):
+            return self._dates(dates)
+        if re.search("dat[eu]|month", self.name, re.I) and all(
+            len(t) == 5 and "1" < t < "6" for t in texts
+        ):
+            days = pd.to_datetime(list(map(int, texts)), unit="D", origin="1899-12-30")
+            if expected or days.day.nunique() == 1 or days.is_month_end.all():
+                note(f"Column {quoted(self.name)} is read as dates, such as {days[0].date()}.")
+                return self._dates(days.astype(str).tolist())
+        return None
+
+    def _dates(self, texts: list[str]) -> Any:
+        rule, fitted = self.rules.dates, self.reading
+        # A spreadsheet from another country converts only texts whose day could be a month.
+        days = [found[1] for text in texts if (found := re.match(r"\d{4}-\d\d-(\d\d)", text))]
+        left = np.array([re.match(r"\d\d?[-/.]\d\d?[-/.]", text) is not None for text in texts])
+        if not (rule or self.rules.delimiter) and left.any() and max(days, default="31") <= "12":
+            raise Unreadable(
+                left,
+                "text among date cells that may all have their day and month swapped",
+                f"Use the original file, or if they are right, give the order of the text, as "
+                f"in {option('dates', 'dmy')}.",
             )
-        first, *others = dates.readings([tidy(text) for text in distinct], self.rules.dates)
-        bad = self.present & first.dates.isna()[index]
-        if bad.any():
-            advice = f"For another layout, give its format, as in {option('dates', '%b-%y')}."
-            raise self._refuse(bad, "a date that can be read like the others", advice)
-        if others:
-            differs = self.present & (first.dates != others[0].dates)[index]
-            choices = " or ".join(
-                f"{option('dates', reading.order)} for "
-                f"{reading.dates[index[differs.argmax()]]:%d %B %Y}"
-                for reading in (first, *others)
-            )
-            raise InputError(
-                f"In column {quoted(self.name)}, {self._at(differs)} is ambiguous, and no other "
-                f"date there settles the order. Give {choices}."
-            )
-        if first.short_years:
+        rule = rule if texts is self.texts else None
+        dates, order, short = read_dates(list(map(tidy, texts)), rule, fitted.order, fitted.year)
+        if short:
             note(
                 f"The two-digit years in column {quoted(self.name)} are read as "
-                f"{first.dates.min().year} to {first.dates.max().year}."
+                f"{dates.min().year} to {dates.max().year}."
             )
-        return _spread(first.dates, index)
+        self.reading = replace(fitted, order=order)
+        return self._spread(dates.array)
 
-    def _one_case(self, spellings: list[str], counts: Array) -> list[str]:
+    def labels(self) -> Any:
+        """The exact text, or the whole numbers or truth values that print as that text."""
+        self._leave_out(MISSING)
+        texts = [_GUARD.sub(r"\1", tidy(text)) for text in self.texts]
+        if self.reading.kind and texts and not self.rules.typed:
+            # pandas writes whole numbers as 7.0 in a column that has an empty cell.
+            if all(map(_INTEGER.fullmatch, whole := [text.removesuffix(".0") for text in texts])):
+                return self._spread(np.array(whole, dtype=np.int64))
+            if all(map(TRUTH.fullmatch, self.texts)):
+                return self._truths()
+        # New rows are matched with the fitted labels, whose spellings are settled.
+        if self.rules.case != "keep" and not len(self.reading.labels):
+            texts = self._one_case(texts)
+        codes = texts and all(re.fullmatch("[A-Z]{2}", text) for text in texts)
+        if codes and "NA" in self.all and "NA" not in texts and self.reading.na is None:
+            note(
+                f"'NA' in column {quoted(self.name)} is read as missing. If it is a code, pass "
+                f"{option('na', [])}."
+            )
+        labels = pd.Series([*texts, ""]).array[:-1]
+        return self._spread(self._in_own_order(labels) if self.reading.kind == "label" else labels)
+
+    def _in_own_order(self, labels: Any) -> Any:
+        """Labels that are decimals or dates sort as such, however they are written."""
+        texts = sorted(set(labels))
+        with suppress(Unreadable):
+            if texts and all(map(STAMP.fullmatch, texts)):
+                keys = read_dates(texts, self.rules.dates).values
+            else:
+                keys = (
+                    np.zeros(0)
+                    if all(map(str.isdecimal, texts))
+                    else read_numbers(texts, None, str)[0]
+                )
+            if (np.diff(order := np.argsort(keys, kind="stable")) < 0).any():
+                return pd.Categorical(labels, [texts[k] for k in order])
+        return labels
+
+    def _one_case(self, texts: list[str]) -> list[str]:
         """Give labels that differ only in case, width or a full stop their commonest spelling."""
-        keys = [normalize("NFKC", text).casefold().removesuffix(".") for text in spellings]
-        if len(set(keys)) == len(set(spellings)):
-            return spellings
-        groups: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
-        for key, text, count in zip(keys, spellings, counts.tolist(), strict=True):
+        keys = [fold(text).removesuffix(".") for text in texts]
+        if len(set(keys)) == len(set(texts)):
+            return texts
+        groups: dict[str, Counter[str]] = defaultdict(Counter)
+        for key, text, count in sorted(
+            zip(keys, texts, np.bincount(self.index)[self.present], strict=True)
+        ):
             groups[key][text] += count
-        ranked = {key: sorted(group, key=lambda s: (-group[s], s)) for key, group in groups.items()}
-        mixed = [key for key in ranked if len(ranked[key]) > 1]
-        for key in mixed:
-            usual, rare = ranked[key][:2]
+        mixed = {key: group.most_common(2) for key, group in groups.items() if len(group) > 1}
+        for key, ((usual, _), (rare, count)) in mixed.items():
             # Treatments A and a, or genotypes AaBb and aabb, may well be different things.
-            terse = len(key) == 1 or re.fullmatch(r"(?:([a-z])\1)+", key)
-            if self.rules.case is None and terse and groups[key][rare] > 1:
+            if self.rules.case is None and count > 1 and re.fullmatch(r".|(?:([a-z])\1)+", key):
                 raise InputError(
                     f"Column {quoted(self.name)} holds both {quoted(usual)} and {quoted(rare)}. "
                     f"Give {option('case', 'ignore')} if they are one label, or "
                     f"{option('case', 'keep')} if they are two."
                 )
-        usual, rare = ranked[mixed[0]][:2]
         note(
-            f"In column {quoted(self.name)}, spellings of one label are merged, "
-            f"such as {quoted(rare)} with {quoted(usual)}. To keep them apart, give "
+            f"In column {quoted(self.name)}, spellings of one label are merged, such as "
+            f"{quoted(rare)} with {quoted(usual)}. To keep them apart, give "
             f"{option('case', 'keep')}."
         )
-        return [ranked[key][0] for key in keys]
+        return [groups[key].most_common(1)[0][0] for key in keys]
 
-
-def _is_country_code(text: str) -> bool:
-    return len(text) == 2 and text.isalpha() and text.isupper()
-
-
-def _encoded(texts: Any) -> tuple[list[str], Array]:
-    """The distinct texts, and each row's position among them, or -1."""
-    distinct = pc.unique(texts).drop_null()
-    return distinct.to_pylist(), np.asarray(pc.index_in(texts, distinct).fill_null(-1))
-
-
-def _spread(distinct: pd.DatetimeIndex, index: Array) -> Any:
-    return distinct.as_unit("us").array.take(index, allow_fill=True)
+    def _located(self, error: Unreadable) -> InputError:
+        bad = np.isin(self.index, np.flatnonzero(self.present)[error.bad])
+        row = int(bad.argmax())
+        text = self.all[self.index[row]]
+        count = int(bad.sum())
+        more = f" ({count:,} values are not)" if count > 1 and error.fault[:3] == "not" else ""
+        units = " If that line holds units, delete it." * (
+            not (row or more or re.search(r"\d|^#", text))
+        )
+        return InputError(
+            f"In column {quoted(self.name)}, {quoted(text)} on {self.place(row)} is "
+            f"{error.fault}{more}.{units} {error.advice}"
+        )

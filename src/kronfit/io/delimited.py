@@ -2,28 +2,21 @@
 
 import csv
 import gzip
-import io
 import re
-from collections import Counter
-from contextlib import suppress
-from itertools import islice
+from array import array
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import pyarrow as pa
-from pyarrow import csv as arrow_csv
+from clevercsv import Detector
 
 from kronfit.errors import InputError, TooLargeError
 from kronfit.io.files import MAX_TEXT_BYTES, check_size, reading
-from kronfit.io.grid import HEAD_ROWS, Grid
+from kronfit.io.grid import HEAD_ROWS, Cells, Grid
 from kronfit.limits import require_memory
 from kronfit.text import option, quoted
 
-# On a tie the first wins: a file with semicolons may have a comma in every row.
-DELIMITERS = "\t;|,"
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.I)
-_HEAD_CHARACTERS = 2_000_000
 
 
 def read_text(path: Path, encoding: str) -> str:
@@ -53,109 +46,59 @@ def read_text(path: Path, encoding: str) -> str:
 def read_delimited(path: Path, encoding: str, delimiter: str | None) -> tuple[Grid, str]:
     """The cells of the file, and the character that separates them."""
     text = read_text(path, encoding)
+    if declared := _SEPARATOR_LINE.match(text):
+        text, delimiter = text[declared.end() - 1 :], delimiter or declared[1]
+    head = text[:30_000].replace("\0", "").lstrip().split("\n")[:HEAD_ROWS]
+    if not delimiter:
+        candidates = list("\t;|," + " " * (" " in head[0].strip()))
+        dialect = Detector().detect("\n".join(head), candidates)
+        delimiter = (dialect and dialect.delimiter) or ","
+    delimiter = {"tab": "\t", "\\t": "\t"}.get(delimiter, delimiter)
+    if len(delimiter) != 1 or delimiter in '"\r\n':
+        raise InputError(f"The delimiter must be one character or 'tab', not {quoted(delimiter)}.")
+    if delimiter != " ":
+        text = re.sub(rf'"[ \xa0]+(?=[{re.escape(delimiter)}\n]|$)', '"', text)
+    lines, widths = array("q", [1]), array("q")
     # A column of polygons has fields far longer than the csv module allows by default.
     usual = csv.field_size_limit(MAX_TEXT_BYTES)
     try:
-        return _cells(path, text, delimiter)
-    finally:
-        csv.field_size_limit(usual)
-
-
-def _cells(path: Path, text: str, delimiter: str | None) -> tuple[Grid, str]:
-    if declared := _SEPARATOR_LINE.match(text):
-        text, delimiter = text[declared.end() - 1 :], delimiter or declared[1]
-    head = text[:_HEAD_CHARACTERS]
-    delimiter = {"tab": "\t", "\\t": "\t"}.get(delimiter or "", delimiter) or _find_delimiter(head)
-    if len(delimiter) != 1 or delimiter in '"\r\n':
-        raise InputError(f"The delimiter must be one character or 'tab', not {quoted(delimiter)}.")
-    lines = text.count("\n") + 1
-    check_size(path, lines, max(_widths(head, delimiter), default=0))
-    grid = _in_three_parts(path, text, delimiter) if lines > 2 * HEAD_ROWS else None
-    return grid or _irregular(path, text, delimiter), delimiter
-
-
-def _widths(head: str, delimiter: str) -> list[int]:
-    widths = []
-    with suppress(csv.Error):
-        for row in islice(_reader(head, delimiter), HEAD_ROWS):
-            widths.append(len(row))
-    return widths
-
-
-def _reader(text: str, delimiter: str) -> Any:
-    return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-
-
-def _find_delimiter(head: str) -> str:
-    """The character that cuts the most lines into the same number of fields."""
-
-    def support(delimiter: str) -> float:
-        widths = [width for width in _widths(head, delimiter) if width]
-        agreeing = max(Counter(width for width in widths if width > 1).values(), default=0)
-        return agreeing / max(len(widths), 1)
-
-    best = max(DELIMITERS, key=support)
-    return " " if support(best) < 0.3 and support(" ") == 1 else best if support(best) else ","
-
-
-def _in_three_parts(path: Path, text: str, delimiter: str) -> Grid | None:
-    """The quick way, where titles and footnotes apart, each line is one row of one length."""
-    start, end = 0, len(text)
-    for _ in range(HEAD_ROWS // 2):
-        start, end = text.index("\n", start) + 1, text.rindex("\n", 0, end - 1) + 1
-    top, middle, bottom = text[:start], text[start:end], text[end:]
-    if top.count('"') % 2 or bottom.count('"') % 2 or f'{delimiter} "' in middle:
-        return None
-    body = _regular(middle, delimiter, HEAD_ROWS // 2 + 1)
-    if body is None:
-        return None
-    below = _irregular(path, bottom, delimiter, int(body.lines[-1]) + 1)
-    return Grid.end_to_end([_irregular(path, top, delimiter), body, below])
-
-
-def _regular(text: str, delimiter: str, first: int) -> Grid | None:
-    sizes, lines = set(_widths(text[:_HEAD_CHARACTERS], delimiter)[:10]) - {0}, text.count("\n")
-    if len(sizes) != 1 or delimiter == " " or not delimiter.isascii():
-        return None
-    names = [str(j) for j in range(sizes.pop())]
-    try:
-        table = arrow_csv.read_csv(
-            pa.py_buffer(text.encode()),
-            arrow_csv.ReadOptions(column_names=names, block_size=1 << 24),
-            arrow_csv.ParseOptions(
-                delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False
-            ),
-            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-        )
-    except pa.ArrowInvalid:
-        return None
-    if len(table) != lines:
-        return None
-    return Grid(table.columns, first + np.arange(lines), np.full(lines, len(names)))
-
-
-def _irregular(path: Path, text: str, delimiter: str, first: int = 1) -> Grid:
-    reader = _reader(text, delimiter)
-    rows: list[tuple[str, ...]] = []
-    lines, line = [], first
-    try:
-        for row in reader:
-            if first + reader.line_num > line + 1 and _swallows_rows(row, rows, delimiter):
-                raise csv.Error
-            rows.append(tuple(row))
-            lines.append(line)
-            line = first + reader.line_num
+        cells = Cells.of(_rows(text, delimiter, lines, widths))
     except csv.Error:
         raise InputError(
-            f'A value that starts on line {line} of {path} runs on. A quotation mark (") there '
-            "may never be closed."
+            f'On line {lines[-1]} of {path}, a quotation mark (") opens a value and does not close '
+            "at its end. Remove it, or put the whole value in quotes and double those inside."
         ) from None
-    check_size(path, len(rows), max(map(len, rows), default=0))
-    return Grid.from_rows(rows, lines)
+    finally:
+        csv.field_size_limit(usual)
+    check_size(path, len(widths), max(widths, default=0))
+    grid = Grid.of(cells, lines[:-1], widths)
+    _name_the_corner(grid, all(line.startswith('"') for line in head[:2]))
+    return grid, delimiter
 
 
-def _swallows_rows(row: list[str], above: list[tuple[str, ...]], delimiter: str) -> bool:
-    """Whether a value of several lines holds what look like further rows of the table."""
-    width = len(above[-1]) if above else len(row)
-    runs = [cell.count(delimiter) for cell in row if "\n" in cell]
-    return len(row) < width or any(0 < width - 1 <= run for run in runs)
+def _rows(text: str, delimiter: str, lines: array, widths: array) -> Iterator[list[str]]:
+    """Each row's fields. Its width, and the line after it, are added to the arrays."""
+    source = map(re.Match.group, re.finditer(".*\n|.+", text))
+    reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True)
+    for row in reader:
+        # Two stray quotes, such as ditto marks, make one value of the rows between them.
+        if reader.line_num > lines[-1] and any(
+            cell.endswith((delimiter, "\n"))
+            and cell.count(delimiter) >= max(len(row) - 1, 1)
+            and "\n" in cell
+            for cell in row
+        ):
+            raise csv.Error
+        lines.append(reader.line_num + 1)
+        widths.append(len(row))
+        yield row
+
+
+def _name_the_corner(grid: Grid, in_quotes: bool) -> None:
+    """R's `write.table` gives the column of row names no field in the header."""
+    codes = grid.cells.codes
+    if len(grid) > 1 and (grid.widths[1:] == grid.widths[0] + 1).all() and codes[:, -1].any():
+        names = grid[1:].columns(0).tolist()
+        numbered = len(names) > 2 and names == [str(i + 1) for i in range(len(names))]
+        if numbered or (in_quotes and len(set(names)) == len(names)):
+            codes[0], grid.widths[0] = np.roll(codes[0], 1), grid.widths[0] + 1

@@ -5,9 +5,9 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from kronfit.errors import InputError, KronfitError, TooLargeError
+from kronfit.errors import InputError, KronfitError, MissingExtraError, TooLargeError
 from kronfit.text import listed, option, quoted
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -18,7 +18,6 @@ ARRAY_SUFFIXES = (".npy", ".npz", *NETCDF)
 MAX_TEXT_BYTES = 2_000_000_000
 MAX_COLUMNS = 20_000
 MAX_CELLS = 500_000_000
-MAX_SHEET_CELLS = 50_000_000
 
 
 class FileNote(UserWarning):
@@ -63,11 +62,11 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         ) from error
 
 
-def check_size(path: Path, rows: int, columns: int, cells: int = MAX_CELLS) -> None:
-    if columns > MAX_COLUMNS or rows * columns > cells:
+def check_size(path: Path, rows: int, columns: int) -> None:
+    if columns > MAX_COLUMNS or rows * columns > MAX_CELLS:
         raise TooLargeError(
             f"{path} spans {rows:,} rows and {columns:,} columns. The limits are {MAX_COLUMNS:,} "
-            f"columns and {cells:,} cells. Remove what is not needed, stray cells included."
+            f"columns and {MAX_CELLS:,} cells. Remove what is not needed, stray cells included."
         )
 
 
@@ -82,3 +81,11 @@ def choose_array(file: Path, names: list[str], variable: str | None) -> str:
     raise InputError(
         f"{file} {problem}. Choose among {listed(names)}, as in {option('variable', names[0])}."
     )
+
+
+def parquet_library() -> Any:
+    try:
+        from pyarrow import parquet
+    except ImportError:
+        raise MissingExtraError.naming("parquet", "A Parquet file") from None
+    return parquet

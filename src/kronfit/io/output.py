@@ -1,21 +1,23 @@
 """Output files: whole or absent, never in an input's place, and with labels that stay text."""
 
 import os
+import re
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from kronfit.errors import InputError, TooLargeError
-from kronfit.io.files import PathLike
+from kronfit.io.files import PathLike, parquet_library
 
 if TYPE_CHECKING:
     import pandas as pd
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 SHEET_ROWS, SHEET_COLUMNS, SHEET_CHARACTERS = 1_048_575, 16_384, 32_767
+_SIGNED = re.compile(r"[-+][0-9.,]*([eE][-+]?[0-9]+)?|-[Ii]nf")
 
 
 def check_output(
@@ -27,6 +29,8 @@ def check_output(
     target = Path(os.path.realpath(os.path.expanduser(path)))
     if suffixes and Path(path).suffix.lower() not in suffixes:
         raise InputError(f"The name {path} must end in one of {', '.join(suffixes)}.")
+    if ".parquet" in suffixes and Path(path).suffix.lower() == ".parquet":
+        parquet_library()
     if os.path.exists(target):
         if not target.is_file():
             raise InputError(f"{path} is a folder or a device. Name a file to write.")
@@ -61,6 +65,10 @@ def atomic(path: PathLike) -> Iterator[IO[bytes]]:
 
 def write_table(frame: "pd.DataFrame", path: PathLike) -> None:
     """Write the columns of `frame` as CSV, TSV, Excel (.xlsx) or Parquet, by the file's name."""
+    save_table(frame, path)
+
+
+def save_table(frame: "pd.DataFrame", path: PathLike, copied: Collection[str] = ()) -> None:
     check_output(path, suffixes=TABLE_SUFFIXES)
     suffix = Path(path).suffix.lower()
     with atomic(path) as stream:
@@ -69,16 +77,24 @@ def write_table(frame: "pd.DataFrame", path: PathLike) -> None:
         elif suffix == ".xlsx":
             _write_sheet(frame, stream)
         else:
-            write_delimited(frame, stream, "\t" if suffix == ".tsv" else ",")
+            write_delimited(frame, stream, "\t" if suffix == ".tsv" else ",", copied)
 
 
-def write_delimited(frame: "pd.DataFrame", stream: IO[Any], delimiter: str = ",") -> None:
-    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+def write_delimited(
+    frame: "pd.DataFrame", stream: IO[Any], delimiter: str = ",", copied: Collection[str] = ()
+) -> None:
+    """Text that a spreadsheet would run as a formula gets an apostrophe before it.
+
+    The columns `copied` hold the text of another file, in which -1.50 is a number.
+    """
     safe = frame.rename(columns=_inert)
     for j, dtype in enumerate(frame.dtypes):
         if dtype.kind in "OUT":
             column = frame.iloc[:, j].astype(object)
-            safe.isetitem(j, column.map({text: _inert(text) for text in column.unique()}))
+            guarded = {x: _inert(x) for x in column.unique() if _inert(x) is not x}
+            if frame.columns[j] in copied:
+                guarded = {x: y for x, y in guarded.items() if not _SIGNED.fullmatch(x)}
+            safe.isetitem(j, column.where(~column.isin(guarded), column.map(guarded)))
     safe.to_csv(stream, sep=delimiter, index=False, lineterminator="\n")
 
 

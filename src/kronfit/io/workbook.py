@@ -1,53 +1,47 @@
 """The cells of an Excel or OpenDocument workbook, as text."""
 
-import re
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import iterparse
 
 from python_calamine import (
+    CalamineError,
     CalamineWorkbook,
     CellError,
     SheetTypeEnum,
     SheetVisibleEnum,
 )
 
+from kronfit.data.labels import fold
 from kronfit.errors import InputError, TooLargeError
-from kronfit.io.files import MAX_SHEET_CELLS, MAX_TEXT_BYTES, check_size, reading
-from kronfit.io.grid import HEAD_ROWS, Grid, fold
+from kronfit.io.files import MAX_TEXT_BYTES, check_size, reading
+from kronfit.io.grid import HEAD_ROWS, Cells, Grid
 from kronfit.text import listed, option
 
-# The first three formats tell of merged cells.
 SUFFIXES = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
+# An invisible character that starts a cell's text if it repeats that of a merged cell above.
+MERGED = "\u2063"
+_ODS = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 
 
 def read_sheet(path: Path, sheet: str | None, wanted: Sequence[str]) -> Grid:
     """The named sheet, or else the only one that holds the wanted columns."""
     with reading(path, "a workbook"):
-        _check_extent(path)
-        with CalamineWorkbook.from_path(path) as book:
-            return _cells(
-                book, _choose(path, book, sheet, wanted), path.suffix.lower() in SUFFIXES[:3]
-            )
-
-
-def _check_extent(path: Path) -> None:
-    """The library lays out the whole rectangle, so one far-off cell could fill the memory."""
-    if not zipfile.is_zipfile(path):
-        return
-    with zipfile.ZipFile(path) as archive:
-        if sum(member.file_size for member in archive.infolist()) > MAX_TEXT_BYTES:
-            raise TooLargeError(
-                f"{path} unpacks to more than {MAX_TEXT_BYTES / 1e9:g} GB. Save it as CSV."
-            )
-        for name in archive.namelist():
-            if re.fullmatch(r"xl/worksheets/[^/]+\.xml", name):
-                # Only a cell with content has a closing tag.
-                cells = re.findall(rb'c r="([A-Z]{1,3})(\d+)"[^>/]*>', archive.read(name))
-                letters = max({cell[0] for cell in cells}, key=lambda s: (len(s), s), default=b"")
-                width = sum((code - 64) * 26**k for k, code in enumerate(reversed(letters)))
-                check_size(path, int(cells[-1][1]) if cells else 0, width, MAX_SHEET_CELLS)
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                if sum(member.file_size for member in archive.infolist()) > MAX_TEXT_BYTES:
+                    raise TooLargeError(
+                        f"{path} unpacks to more than {MAX_TEXT_BYTES / 1e9:g} GB. Save it as CSV."
+                    )
+        try:
+            with CalamineWorkbook.from_path(path) as book:
+                return _cells(path, book, _choose(path, book, sheet, wanted))
+        except CalamineError as error:
+            if "limit exceeded" in str(error):
+                raise TooLargeError(f"{path}: {error}. Remove any stray cells.") from None
+            raise
 
 
 def _choose(path: Path, book: CalamineWorkbook, sheet: str | None, wanted: Sequence[str]) -> str:
@@ -79,17 +73,37 @@ def _choose(path: Path, book: CalamineWorkbook, sheet: str | None, wanted: Seque
     return (names or book.sheet_names)[0]
 
 
-def _cells(book: CalamineWorkbook, name: str, merged: bool) -> Grid:
-    sheet = book.get_sheet_by_name(name, load_merged_cells=merged)
+def _cells(path: Path, book: CalamineWorkbook, name: str) -> Grid:
+    is_ods = path.suffix.lower() == ".ods"
+    sheet = book.get_sheet_by_name(name, load_merged_cells=not is_ods)
+    check_size(path, sheet.height, sheet.width)
     rows = [[_text(cell) for cell in row] for row in sheet.to_python(preserve_errors=True)]
     top, left = sheet.start or (0, 0)
-    if rows and merged:
-        # A label merged down several rows belongs to each of them.
-        for (first, column), (last, _) in sheet.merged_cell_ranges:
-            if first >= top and 0 <= column - left < len(rows[0]):
-                for row in rows[first - top + 1 : last - top + 1]:
-                    row[column - left] = rows[first - top][column - left]
-    return Grid.from_rows(rows, range(top + 1, top + 1 + len(rows)))
+    for (first, column), (last, _) in (
+        _ods_merges(path, name) if is_ods else sheet.merged_cell_ranges
+    ):
+        if 0 <= first - top < len(rows) and 0 <= column - left < len(rows[0]):
+            text = rows[first - top][column - left].strip()
+            for row in rows[first - top + 1 : last - top + 1]:
+                row[column - left] = text and MERGED + text
+    return Grid.of(Cells.of(rows), range(top + 1, top + 1 + len(rows)), list(map(len, rows)))
+
+
+def _ods_merges(path: Path, name: str) -> Iterator[tuple[tuple[int, int], tuple[int, int]]]:
+    """The cells that span several rows. Calamine gives these for every format but this one."""
+    with zipfile.ZipFile(path) as archive, archive.open("content.xml") as stream:
+        row, inside = 0, False
+        for event, element in iterparse(stream, ("start", "end")):
+            if element.tag == f"{_ODS}table" and event == "start":
+                row, inside = 0, element.get(f"{_ODS}name") == name
+            elif element.tag == f"{_ODS}table-row" and event == "end":
+                column = 0
+                for cell in element if inside else ():
+                    if (span := int(cell.get(f"{_ODS}number-rows-spanned", 1))) > 1:
+                        yield (row, column), (row + span - 1, column)
+                    column += int(cell.get(f"{_ODS}number-columns-repeated", 1))
+                row += int(element.get(f"{_ODS}number-rows-repeated", 1))
+                element.clear()
 
 
 def _text(cell: Any) -> str:

@@ -1,6 +1,7 @@
 """The axes of a random term: how the columns that a kernel names become its points."""
 
 import re
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,16 +11,22 @@ import numpy as np
 import pandas as pd
 
 from kronfit.arrays import Array
+from kronfit.data.calendars import UNITS
+from kronfit.data.dates import WEEKS
 from kronfit.data.labels import find_labels, lookalikes
-from kronfit.data.times import UNITS, check_not_packed, learn_clock
+from kronfit.data.table import DataNote
+from kronfit.data.times import check_not_packed, has_weeks, in_steps, learn_clock, usual_gap
 from kronfit.errors import InputError
-from kronfit.kernels import IID, CompoundSymmetric, Kernel
+from kronfit.kernels import AR1, IID, CompoundSymmetric, Kernel
 from kronfit.spacetime.formula.expansion import names_in
 from kronfit.spacetime.formula.expressions import Evaluator
 from kronfit.spacetime.formula.syntax import Node
 from kronfit.text import listed
 
 EARTH_RADIUS = 6371.0088  # the mean radius, in km
+FAR = 10  # new sites this many times the fitted extent away are in other units
+# Outside these gaps, a correlation over one unit of time rounds to 0 or to 1.
+_WORKABLE_GAPS = (0.01, 1e6)
 
 _LONGITUDE = {"lon", "long", "lng", "longitude", "lons", "longitudes", "londd", "longdd", "xlong"}
 _LATITUDE = {"lat", "latitude", "lats", "latitudes", "latdd", "xlat"}
@@ -31,6 +38,7 @@ class Axis(ABC):
 
     unit: str | None = None
     geographic = False
+    _steps: tuple[float, float] | None = None
 
     def __init__(self, call: Node, kernel: Kernel, evaluator: Evaluator) -> None:
         self.call = call
@@ -49,9 +57,27 @@ class Axis(ABC):
     def note(self) -> str | None:
         return None
 
+    def _lagged(self, times: Array, evaluator: Evaluator) -> Array:
+        """The times, counted in steps if their own unit is too large or too small for rho."""
+        free = isinstance(self.kernel, AR1) and "rho" not in self.kernel.fixed
+        if free and not evaluator.table.new and evaluator.learnt.version > 1:
+            gap = usual_gap(times)
+            if not _WORKABLE_GAPS[0] <= gap <= _WORKABLE_GAPS[1]:
+                self._steps, self._own_unit, self.unit = (times.min(), gap), self.unit, "step"
+        return times if self._steps is None else in_steps(times, *self._steps)
+
+    def _lag_note(self) -> str:
+        if self._steps is not None:
+            unit = f" {self._own_unit}s" if self._own_unit else ""
+            return f"Lags in {self.name} are counted in steps of {self._steps[1]:g}{unit}."
+        what = "Lags" if self.kernel.domain == "time" or self.unit else "Distances"
+        return f"{what} in {self.name} are counted in {self.unit or 'its own unit'}s."
+
 
 class Coordinates(Axis):
     """Numbers in one or more columns. Longitude and latitude become points in space, in km."""
+
+    _values: Array
 
     def __init__(self, call: Node, kernel: Kernel, evaluator: Evaluator, geographic: Any) -> None:
         super().__init__(call, kernel, evaluator)
@@ -81,18 +107,46 @@ class Coordinates(Axis):
                         f"coordinates write {self.call.value}({self.name}, geographic=False)."
                     )
             points = _on_sphere(*values.T[list(self.degrees)])
+        elif self.kernel.domain == "time":
+            if evaluator.is_column(self.call.args[0]) and evaluator.learnt.version > 1:
+                fitted = self._values[:, 0] if evaluator.table.new else []
+                check_not_packed(np.union1d(values, fitted), self.name)
+            points = self._lagged(values, evaluator)
         points, first, index = _ascending(points, index)
         if not evaluator.table.new:
-            self._values = values[first]
-            if self.kernel.domain == "time" and evaluator.is_column(self.call.args[0]):
-                check_not_packed(points[:, 0], self.name)
+            self._values, self._box = values[first], (points.min(axis=0), points.max(axis=0))
+        elif len(columns) > 1:
+            self._check_near(points, index, columns)
         return points, index
 
+    def _check_near(self, points: Array, index: Array, columns: list[Array]) -> None:
+        """Sites in other units would all be predicted as if nothing were known of the field."""
+        extent = np.hypot.reduce(self._box[1] - self._box[0])
+        beyond = np.hypot.reduce(points - np.clip(points, *self._box), axis=1)
+        if extent > 0 and 2 * (beyond > FAR * extent)[index].sum() > len(index):
+            spans = (
+                f"{arg.text} runs from {new.min():.6g} to {new.max():.6g}, and in the fit from "
+                f"{old.min():.6g} to {old.max():.6g}"
+                for arg, new, old in zip(self.call.args, columns, self._values.T, strict=True)
+            )
+            raise InputError(
+                f"Most new sites lie more than {FAR} times the width of the fitted region away "
+                f"from it: {'; '.join(spans)}. Check their units, their projection and their order."
+            )
+
     def note(self) -> str | None:
-        if not self.degrees:
-            return None
-        lon, lat = (self.call.args[j].text for j in self.degrees)
-        return f"{lon} and {lat} are longitude and latitude; distances are chordal, in km."
+        names = [arg.text for arg in self.call.args]
+        if self.degrees:
+            lon, lat = (names[j] for j in self.degrees)
+            return f"{lon} and {lat} are longitude and latitude; distances are chordal, in km."
+        if len(names) == 1:
+            return self._lag_note()
+        both = listed(names, quotes=False, last=" and ")
+        note = f"{both} are plane coordinates, in their own units."
+        size = np.sort(np.abs(self._values).max(axis=0))
+        if len(names) == 2 and size[0] <= 90 and size[1] <= 360:
+            note += " If they are degrees, put longitude first and add geographic=True."
+        return note
 
 
 class Times(Axis):
@@ -100,9 +154,23 @@ class Times(Axis):
 
     _labels: pd.Index
 
-    def __init__(self, call: Node, kernel: Kernel, evaluator: Evaluator, unit: Any) -> None:
+    def __init__(
+        self, call: Node, kernel: Kernel, evaluator: Evaluator, unit: Any, weeks: Any
+    ) -> None:
         super().__init__(call, kernel, evaluator)
-        self.clock = learn_clock(evaluator.table, self.columns[0], unit, kernel.domain == "time")
+        table, column, is_time = evaluator.table, self.columns[0], kernel.domain == "time"
+        dtype, levels = table.dtype(column), table.labels(column).levels
+        with table.reading(column):
+            self.clock = learn_clock(
+                levels,
+                column,
+                unit=unit,
+                weeks=weeks,
+                categories=dtype.categories if getattr(dtype, "ordered", False) else None,
+                numbered=is_time,
+                packed=(is_time or unit is not None) and evaluator.learnt.version > 1,
+            )
+        self.weeks = (weeks or "iso") if has_weeks(levels) else None
         self.unit = self.clock.unit
         period = getattr(kernel, "period", None)
         usual = period and unit is None and _USUAL_UNITS.get(int(period))
@@ -118,19 +186,22 @@ class Times(Axis):
 
     def locate(self, evaluator: Evaluator) -> tuple[Array, Array]:
         table, column = evaluator.table, self.columns[0]
-        table.check_readable(column)
         labels = table.labels(column)
-        times = self.clock.read(labels.levels) if len(table) else np.empty(0)
+        with table.reading(column):
+            times = self.clock.read(labels.levels) if len(table) else np.empty(0)
         if not (good := np.isfinite(times)).all():
             like = f", such as {listed(self._labels[:1])}" if table.new else ""
-            table.refuse_labels(column, ~good, f"must hold times on one scale{like}")
-        points, first, index = _ascending(times[:, None], labels.codes)
+            table.refuse_labels(column, ~good, f"not a time on the scale of the others{like}")
+        points, first, index = _ascending(self._lagged(times, evaluator)[:, None], labels.codes)
         if not table.new:
             self._labels = labels.levels[first].rename(self.name)
         return points, index
 
     def note(self) -> str | None:
-        return self.unit and f"Lags in {self.name} are counted in {self.unit}s."
+        if self.weeks is None:
+            return self._lag_note()
+        other = ' For the CDC\'s, add weeks="cdc".' * (self.weeks == "iso")
+        return f"{self._lag_note()} Its labels are {WEEKS[self.weeks]}.{other}"
 
 
 class Levels(Axis):
@@ -164,6 +235,13 @@ class Levels(Axis):
                 rows = evaluator.table.name_rows(unseen[labels.codes])
                 raise self._unknown(labels.levels[unseen], rows)
             codes[unseen] = count + np.arange(unseen.sum())
+            warnings.warn(
+                f"{unseen[labels.codes].sum():,} of {len(labels.codes):,} rows are in groups of "
+                f"{self.name} that the fit has not seen: {listed(labels.levels[unseen], 5)}. "
+                "They are predicted as new groups.",
+                DataNote,
+                stacklevel=1,
+            )
         if self.source:
             if not evaluator.table.new:
                 self._check_spelling(codes)

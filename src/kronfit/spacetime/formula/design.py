@@ -1,7 +1,8 @@
 """From a formula and a table to arrays. This is the last step that sees a data frame."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,11 +10,12 @@ import pandas as pd
 
 from kronfit.arrays import Array
 from kronfit.data.frames import as_frame
-from kronfit.data.table import Table, UnusableRows, name_rows
+from kronfit.data.readings import FileData, Reading
+from kronfit.data.table import Table, UnusableRows, learn_reading, name_rows
 from kronfit.errors import InputError
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.formula.axes import Axis
-from kronfit.spacetime.formula.expansion import Formula, read_formula
+from kronfit.spacetime.formula.expansion import Formula, check_bars, names_in, read_formula
 from kronfit.spacetime.formula.expressions import CONSTANTS, Evaluator, Learnt
 from kronfit.spacetime.formula.fixed import FixedEffects, check_rank
 from kronfit.spacetime.formula.terms import Objects, Term, read_term
@@ -28,6 +30,7 @@ class Design:
     `frame` holds every row of the columns used, and `objects` the graphs and matrices used, with
     the default graph under "neighbours". Building a design from those two gives this one again.
     `kept` gives the fitted rows' positions in `frame`, and `inputs` the columns to predict from.
+    `readings` say how each column was read, and new rows are read in the same way.
     """
 
     formula: str
@@ -42,6 +45,7 @@ class Design:
     kept: Array = field(repr=False)
     inputs: tuple[str, ...]
     notes: list[str]
+    readings: dict[str, Reading] = field(repr=False)
     parsed: Formula = field(repr=False)
     _fixed: FixedEffects = field(repr=False)
     _learnt: Learnt = field(repr=False)
@@ -51,26 +55,47 @@ class Design:
         """The names of the columns of X."""
         return self._fixed.columns
 
-    def select(self, new: Any, *, response: bool = False) -> pd.DataFrame:
-        """The columns of new data that the model reads, as a pandas frame."""
-        names = self.parsed.response_names if response else []
-        needed = [*self.inputs, *(n for n in names if n in self.frame or n not in CONSTANTS)]
-        extra = [name for name in (self.trials, self.weights) if name is not None]
-        return as_frame(new, needed, extra, "new data")
+    @property
+    def version(self) -> int:
+        """The version of the saved format whose meaning the formula has."""
+        return self._learnt.version
 
-    def rows(self, new: Any, *, response: bool = False) -> Rows:
+    def needs(self, *, offset: bool = True) -> list[str]:
+        """The columns that new data must have."""
+        used = self.inputs if offset else names_in(self.parsed.factors)
+        return [name for name in self.inputs if name in used]
+
+    def select(self, new: Any, *, response: bool = False, offset: bool = True) -> pd.DataFrame:
+        """The columns of new data that the model reads, with the types that they had in the fit."""
+        names = self.parsed.response_names if response else []
+        needed = self.needs(offset=offset)
+        needed += [name for name in names if name in self.frame or name not in CONSTANTS]
+        extra = [name for name in (self.trials, self.weights) if name is not None]
+        return self.as_fitted(as_frame(new, needed, extra, "new data"))
+
+    def as_fitted(self, new: pd.DataFrame) -> pd.DataFrame:
+        table = Table(new, new=True, readings=self.readings)
+        typed = [n for n, r in table.readings.items() if r.kind == "logical" or r.like is not None]
+        return pd.DataFrame(
+            {n: table.as_fitted(n) if n in typed else new[n].array for n in new}, new.index
+        )
+
+    def rows(self, new: Any, *, response: bool = False, offset: bool = True) -> Rows:
         """Every row of new data, coded as the fitted rows were. An empty response is NaN.
 
-        Trials and weights are given if their column is there, and has no empty value.
+        Trials and weights are given if their column is there, and has no empty value. Without
+        `offset`, the offsets are zero.
         """
-        table = Table(self.select(new, response=response), new=True)
-        for name in self.inputs:
+        frame = self.select(new, response=response, offset=offset)
+        table = Table(frame, new=True, readings=self.readings)
+        for name in self.needs(offset=offset):
             table.require(~table.empty(name), f"Column {name!r} is empty")
-        return self._rows(Evaluator(table, self._learnt), response)
+        return self._rows(Evaluator(table, self._learnt), response, offset)
 
     def locate(self, axis: Axis, new: pd.DataFrame) -> tuple[Array, Array]:
         """The distinct points of `new` on one axis, and each row's. It needs no other column."""
-        return axis.locate(Evaluator(Table(new, new=True), self._learnt))
+        table = Table(self.as_fitted(new), new=True, readings=self.readings)
+        return axis.locate(Evaluator(table, self._learnt))
 
     def fail(self, mask: Array, rule: str, column: str | None = None) -> NoReturn:
         """Raise an error for the fitted rows in `mask`, which break `rule` in `column`."""
@@ -84,10 +109,10 @@ class Design:
             f"{rule.rstrip('.')}.{example}"
         )
 
-    def _rows(self, evaluator: Evaluator, response: bool) -> Rows:
+    def _rows(self, evaluator: Evaluator, response: bool, with_offset: bool = True) -> Rows:
         table = evaluator.table
         offset = np.zeros(len(table))
-        for node in self.parsed.offsets:
+        for node in self.parsed.offsets if with_offset else ():
             values = evaluator.unchecked(node.args[0])
             if values.ndim > 1:
                 raise InputError(f"{node.text} gives several columns, and an offset is one.")
@@ -137,6 +162,7 @@ def build_design(
     objects: Any = None,
     missing: str = "raise",
     require_response: bool = True,
+    version: int = 2,
 ) -> tuple[Design, Rows]:
     """Read a formula and its data. Without `require_response`, the left side is ignored."""
     if missing not in ("raise", "drop"):
@@ -148,10 +174,13 @@ def build_design(
     parsed = read_formula(formula, named.kernels)
     if require_response and not parsed.response_names:
         raise InputError("The formula has no response. Name a column on the left of the ~.")
+    if version > 1:
+        check_bars(parsed, named.kernels)
     names = [*(parsed.response_names if require_response else []), *parsed.predictor_names]
     extra = [name for name in (trials, weights) if name is not None]
     needed = [name for name in names if name not in CONSTANTS]
-    table = Table(as_frame(data, needed + extra, names))
+    written = data.readings if isinstance(data, FileData) else {}
+    table = Table(as_frame(data, needed + extra, names), readings=written)
     inputs = tuple(name for name in parsed.predictor_names if name in table)
 
     left_out: Counter[str] = Counter()
@@ -171,7 +200,7 @@ def build_design(
         try:
             for name in (*inputs, *extra):
                 table.require(~table.empty(name), f"Column {name!r} is empty")
-            evaluator = Evaluator(table, Learnt())
+            evaluator = Evaluator(table, Learnt(version))
             design = Design(
                 formula=formula,
                 response=parsed.response.text if parsed.response else "",
@@ -185,6 +214,7 @@ def build_design(
                 kept=table.kept,
                 inputs=inputs,
                 notes=_counted(left_out),
+                readings={},
                 parsed=parsed,
                 _fixed=FixedEffects(parsed, evaluator),
                 _learnt=evaluator.learnt,
@@ -204,7 +234,8 @@ def build_design(
     _check_labels(design.terms)
     if require_response:
         check_rank(rows.X, design.columns)
-    design.notes.extend(_readings(design))
+    design.readings.update(_readings(table, parsed.uses(named.kernels)))
+    design.notes.extend(_reading_notes(design))
     return design, rows
 
 
@@ -243,11 +274,21 @@ def _counted(left_out: Counter[str]) -> list[str]:
     ]
 
 
-def _readings(design: Design) -> list[str]:
+def _readings(table: Table, uses: Mapping[str, Reading]) -> dict[str, Reading]:
+    found = {name: uses.get(name, Reading()) for name in table.frame}
+    return {
+        name: replace(learn_reading(table, name, use.kind == "label"), shared=use.shared)
+        for name, use in found.items()
+    }
+
+
+def _reading_notes(design: Design) -> list[str]:
     """How columns were read, where that is not plain from the formula."""
     notes = [axis.note() for term in design.terms for axis in term.axes]
+    notes += design._fixed.notes
     notes += [
-        f"As a number, {name} is in days; dates count from 1970-01-01."
+        f"As a number, {name} is in days; dates count from 1970-01-01"
+        + (f", in {zone}." if (zone := getattr(design.readings[name].like, "tz", None)) else ".")
         for name, is_date in design._learnt.dates.items()
         if is_date
     ]

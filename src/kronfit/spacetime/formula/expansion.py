@@ -1,9 +1,11 @@
 """What the operators of a formula mean: which fixed terms, offsets and random terms it holds."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import Any
 
+from kronfit.data.readings import Reading
 from kronfit.errors import InputError, TooLargeError
 from kronfit.kernels import KERNELS
 from kronfit.spacetime.formula.expressions import CATEGORICAL, CONSTANTS, FUNCTIONS
@@ -42,25 +44,38 @@ class Formula:
         return names_in([self.response] if self.response else [])
 
     @property
+    def factors(self) -> list[Node]:
+        return [node for term in (*self.fixed, *self.random) for node in term.values()]
+
+    @property
     def predictor_names(self) -> list[str]:
-        factors = [node for term in (*self.fixed, *self.random) for node in term.values()]
-        return names_in([*factors, *self.offsets])
+        return names_in([*self.factors, *self.offsets])
+
+    def uses(self, kernels: Mapping[str, Any]) -> dict[str, Reading]:
+        """For each name in the formula, what its use says of how to read it."""
+        labelled = [name for name, k in kernels.items() if k.domain not in ("coordinates", "time")]
+        values = [
+            node
+            for node in (*self.factors, *self.offsets)
+            if not (is_call(node, [*CATEGORICAL, *labelled]) and node.args)
+            or node.args[0].kind != "name"
+        ]
+        as_values = {*self.response_names, *names_in(values)}
+        on_axes = names_in(node for node in self.factors if is_call(node, kernels))
+        return {
+            name: Reading(None if name in as_values else "label", shared=name in on_axes)
+            for name in (*self.response_names, *self.predictor_names)
+        }
 
 
-def columns_used(text: str) -> tuple[list[str], list[str]]:
-    """The columns that a formula names, and those of them that it uses only as labels."""
-    parsed = read_formula(text, KERNELS)
-    takes_labels = [n for n, k in KERNELS.items() if k.domain not in ("coordinates", "time")]
-    factors = [node for term in (*parsed.fixed, *parsed.random) for node in term.values()]
-    others = [
-        node
-        for node in (*factors, *parsed.offsets)
-        if not (is_call(node, [*CATEGORICAL, *takes_labels]) and node.args)
-        or node.args[0].kind != "name"
-    ]
-    names = list(dict.fromkeys([*parsed.response_names, *parsed.predictor_names]))
-    as_values = {*parsed.response_names, *names_in(others)}
-    return [n for n in names if n not in CONSTANTS], [n for n in names if n not in as_values]
+def columns_used(*texts: str) -> dict[str, Reading]:
+    """The columns that some formulas name, and how to read each."""
+    found: dict[str, Reading] = {}
+    for text in texts:
+        for name, use in read_formula(text, KERNELS).uses(KERNELS).items():
+            if name not in CONSTANTS and (name not in found or use.kind is None):
+                found[name] = use
+    return found
 
 
 def names_in(nodes: Iterable[Node]) -> list[str]:
@@ -118,6 +133,22 @@ def _check_calls(root: Node, kernels: Collection[str]) -> None:
             + (f"Did you mean {close[0]}()? " if close else "")
             + f"The kernels are {', '.join(kernels)}. Compute anything else as a column first."
         )
+
+
+def check_bars(formula: Formula, kernels: Collection[str]) -> None:
+    """Refuse glmmTMB's ar1(t + 0 | g), in which the bar would be a logical or."""
+    for node in formula.factors:
+        inner = node.args[0].ungrouped() if is_call(node, [*kernels, "exp"]) and node.args else node
+        if inner is not node and inner.kind == "chain" and inner.value[0] == "|":
+            kernel = "exponential" if node.value == "exp" else node.value
+            within, groups = (
+                ", ".join(names_in([side])) for side in inner.args[:: len(inner.value)]
+            )
+            raise InputError(
+                f"{node.text} is written as in glmmTMB. Here a group is a factor of its own: write "
+                f"{kernel}({within or 'time'}):iid({groups}). Lags then come from the values, and "
+                "not from the order of a factor's levels."
+            )
 
 
 def summands(node: Node, sign: str) -> Iterator[tuple[str, Node]]:

@@ -10,8 +10,9 @@ import pandas as pd
 from scipy.special import expit, logit
 
 from kronfit.arrays import Array
+from kronfit.data.calendars import in_days
 from kronfit.data.labels import Labels, code_labels, find_labels
-from kronfit.data.table import Table, in_days
+from kronfit.data.table import Table
 from kronfit.errors import InputError
 from kronfit.spacetime.formula.syntax import COMPARISONS, Node
 from kronfit.spacetime.formula.transforms import TRANSFORMS, Transform
@@ -71,10 +72,16 @@ FUNCTIONS = (*_ELEMENTWISE, *TRANSFORMS, *CATEGORICAL, "Treatment")
 
 @dataclass
 class Learnt:
-    """What the fitted rows settle for all later data: transforms, and how columns are read."""
+    """What the fitted rows settle for all later data: transforms, and how columns are read.
 
+    `version` is that of the saved format whose meaning holds. In version 1, logical values and
+    packed times are plain numbers, lags are never counted in steps, and text is taken on trust.
+    """
+
+    version: int = 2
     transforms: dict[str, Transform] = field(default_factory=dict)
     dates: dict[str, bool] = field(default_factory=dict)
+    compared: dict[str, pd.Index] = field(default_factory=dict)
 
 
 class Evaluator:
@@ -89,6 +96,25 @@ class Evaluator:
         if self.is_column(node):
             return self.table.kind(node.value) in ("text", "category")
         return node.kind == "call" and node.value in CATEGORICAL
+
+    def is_logical(self, node: Node) -> bool:
+        """Whether a column or an expression is true or false, and so a category as in R."""
+        node = node.ungrouped()
+        if self.learnt.version == 1:
+            return False
+        if node.kind == "call":
+            return node.value == "I" and len(node.args) == 1 and self.is_logical(node.args[0])
+        if node.kind in ("chain", "prefix"):
+            return node.value[0] in (*COMPARISONS, "&", "|", "!")
+        return self.is_column(node) and self.table.is_logical(node.value)
+
+    def check_category(self, node: Node) -> None:
+        if (
+            self.learnt.version > 1
+            and node.kind == "name"
+            and self.table.kind(node.value) == "text"
+        ):
+            self.table.check_category(node.value)
 
     def labels(self, node: Node) -> Labels:
         """The distinct values of a column or an expression."""
@@ -180,17 +206,21 @@ class Evaluator:
         if self.learnt.dates.get(column.value, self.table.kind(column.value) == "date"):
             if not pd.notna(day := pd.to_datetime(text.value, format="ISO8601", errors="coerce")):
                 raise InputError(f'{node.text}: write the date as in "2020-03-31".')
+            zone = getattr(self.table.dtype(column.value), "tz", None)
+            day = day.tz_convert(zone) if zone and day.tz and self.learnt.version > 1 else day
             return _OPERATORS[symbol](self._named(column.value), in_days(pd.Index([day]))[0])
         if symbol not in ("==", "!="):
             raise InputError(f"{node.text}: labels can be compared only with == and !=.")
         labels = self.table.labels(column.value)
-        code = find_labels(pd.Index([text.value]), labels.levels)[0]
-        if code < 0 and not self.table.new:
+        known = self.learnt.compared.setdefault(column.value, labels.levels)
+        code = find_labels(pd.Index([text.value]), known)[0]
+        if code < 0:
             raise InputError(
                 f"{node.text}: no row of {column.value!r} is {text.text}. "
                 f"It holds {listed(labels.levels)}."
             )
-        return np.where(labels.codes < 0, np.nan, (labels.codes == code) == (symbol == "=="))
+        same = find_labels(labels.levels, known) == code
+        return np.append(same == (symbol == "=="), np.nan)[labels.codes]
 
     def _transform(self, node: Node) -> Array:
         learn = TRANSFORMS[node.value]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from itertools import combinations, product
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from kronfit.data.labels import find_labels
 from kronfit.errors import InputError, TooLargeError
 from kronfit.limits import require_memory
 from kronfit.linalg.blas import routine
+from kronfit.spacetime.formula.cells import Cells, Recipe, aliased
 from kronfit.spacetime.formula.expansion import Formula
 from kronfit.spacetime.formula.expressions import Evaluator, reference
 from kronfit.spacetime.formula.syntax import Node
@@ -21,8 +23,7 @@ MAX_COLUMNS = 5000
 # Of columns scaled to unit length. A covariate of 1e9 + N(0, 1) beside an intercept gives 7e-10.
 _SINGULAR = 1e-12
 
-# One column of X is a product: for each factor's key, a level's code or a column of its values.
-Recipe = tuple[tuple[str, int], ...]
+_TRUTHS = pd.Index([False, True])
 
 
 class FixedEffects:
@@ -35,6 +36,12 @@ class FixedEffects:
             for key, node in self._factors.items()
             if evaluator.is_category(node)
         }
+        self._logical = {
+            key
+            for key, node in self._factors.items()
+            if evaluator.is_logical(node) and np.ptp(evaluator.column(node))
+        }
+        self._levels |= dict.fromkeys(self._logical, _TRUTHS)
         if key := min(formula.nesting - set(self._levels), default=None):
             raise InputError(
                 f"{key} is on the left of a / but is not a category. For a ratio write "
@@ -42,16 +49,51 @@ class FixedEffects:
             )
         self._formula = formula
         self._recipes: list[Recipe] = []
+        self._sparse: list[Cells] = []
         self.columns: tuple[str, ...] = ()
+        self.notes: list[str] = []
 
     def matrix(self, evaluator: Evaluator) -> Array:
         """X for some rows. The first call, on the fitted rows, settles the columns."""
         values = self._values(evaluator)
         if not self.columns:
-            plan = list(self._plan(values))
+            plan = self._without_empty_cells(list(self._plan(values)), values)
             self.columns = tuple(name for name, _ in plan)
             self._recipes = [recipe for _, recipe in plan]
+        for cells in self._sparse:
+            if (unseen := ~cells.hold(values)).any():
+                first = [values[key][unseen.argmax()] for key in cells.keys]
+                raise InputError(
+                    f"The fit has no rows with {self._cell_name(cells, first)}, and so no "
+                    f"coefficient to predict {evaluator.table.name_rows(unseen)} from. Leave such "
+                    "rows out, or fit the model without that interaction."
+                )
         return self._fill(values, evaluator)
+
+    def _without_empty_cells(
+        self, plan: list[tuple[int, str, Recipe]], values: dict[str, Array]
+    ) -> list[tuple[str, Recipe]]:
+        """Leave out one column of an interaction for each combination of levels with no rows."""
+        terms = [(), *map(tuple, self._formula.fixed)]
+        for last, term in enumerate(terms):
+            sizes = {key: len(self._levels[key]) for key in term if key in self._levels}
+            if len(sizes) < 2 or not len((cells := Cells(sizes, values)).empty):
+                continue
+            columns = [(number, recipe) for number, _, recipe in plan]
+            lost = aliased(cells, terms[: last + 1], columns, set(self._levels))
+            plan = [column for j, column in enumerate(plan) if j not in lost]
+            self._sparse.append(cells)
+            names = [self._cell_name(cells, codes) for codes in cells.empty[:3]]
+            names += [f"{len(cells.empty) - 3:,} more"] * (len(cells.empty) > 3)
+            self.notes.append(
+                f"In {':'.join(term)} there are no rows, and so no coefficient, for: "
+                f"{'; '.join(names)}."
+            )
+        return [(name, recipe) for _, name, recipe in plan]
+
+    def _cell_name(self, cells: Cells, codes: Any) -> str:
+        pairs = zip(cells.keys, codes, strict=True)
+        return " and ".join(f"{key} = {label_text(self._levels[key][j])}" for key, j in pairs)
 
     def _values(self, evaluator: Evaluator) -> dict[str, Array]:
         """Codes for each category, and a matrix for each numeric factor."""
@@ -63,6 +105,11 @@ class FixedEffects:
                 width += values[key].shape[1]
                 _limit(width, {key: node})
                 _require_room(len(found), width)
+                continue
+            if key in self._logical:
+                found = evaluator.column(node)
+                evaluator.table.require(np.isin(found, (0, 1)), f"{node.text} is not true or false")
+                values[key] = found.astype(np.intp)
                 continue
             labels = evaluator.labels(node)
             codes = find_labels(labels.levels, self._levels[key])
@@ -76,18 +123,22 @@ class FixedEffects:
             values[key] = codes[labels.codes]
         return values
 
-    def _plan(self, values: dict[str, Array]) -> Iterator[tuple[str, Recipe]]:
+    def _plan(self, values: dict[str, Array]) -> Iterator[tuple[int, str, Recipe]]:
+        """Each column's term, counted from 1, with its name and its recipe."""
         spanned = {(frozenset[str](), frozenset[str]())} if self._formula.intercept else set()
         if count := len(spanned):
-            yield "Intercept", ()
-        for term in self._formula.fixed:
+            yield 0, "Intercept", ()
+        for number, term in enumerate(self._formula.fixed, 1):
             categories = [key for key in term if key in self._levels]
             numeric = frozenset(term) - set(categories)
             choices = {key: self._choices(key, values[key]) for key in term}
             _limit(math.prod(map(len, choices.values())), term)
             for coding in _codings(categories, numeric, spanned):
                 options = [
-                    [(f"{text}[T.{at}]", pick) for text, at, pick in choices[key][1:]]
+                    [
+                        (text if key in self._logical else f"{text}[T.{at}]", pick)
+                        for text, at, pick in choices[key][1:]
+                    ]
                     if coding.get(key) is False
                     else [
                         (f"{text}[{at}]" if at else text, pick) for text, at, pick in choices[key]
@@ -99,7 +150,7 @@ class FixedEffects:
                 _limit(count, term)
                 for chosen in product(*options):  # the first factor varies fastest, as in R
                     name = ":".join(text for text, _ in reversed(chosen))
-                    yield name, tuple(pick for _, pick in chosen)
+                    yield number, name, tuple(pick for _, pick in chosen)
 
     def _choices(self, key: str, values: Array) -> list[tuple[str, str, tuple[str, int]]]:
         node = self._factors[key]
@@ -126,8 +177,7 @@ class FixedEffects:
 
 def _learn_levels(node: Node, evaluator: Evaluator) -> pd.Index:
     """The levels of a category, with the baseline first."""
-    if node.kind == "name" and evaluator.table.kind(node.value) == "text":
-        evaluator.table.check_category(node.value)
+    evaluator.check_category(node)
     levels = evaluator.labels(node).levels
     if len(levels) < 2:
         raise InputError(

@@ -33,8 +33,8 @@ def read_grouping(
     if weights is not None and not isinstance(weights, str):
         amounts *= number("weights", weights)
     if needed := [*names, *([weights] if isinstance(weights, str) else [])]:
-        source = design.frame.iloc[design.kept] if new is None else new
-        table = Table(as_frame(source, needed, [], "new data"), new=True)
+        frame = _fitted(design, needed) if new is None else as_frame(new, needed, [], "new data")
+        table = Table(design.as_fitted(frame), new=True, readings=design.readings)
         for name in needed:
             table.require(~table.empty(name), f"Column {name!r} is empty")
         if isinstance(weights, str):
@@ -44,3 +44,13 @@ def read_grouping(
             grouped = table.frame.groupby(names, observed=True)
             group, index = grouped.ngroup().to_numpy(), grouped.size().index
     return Grouping(group, index, amounts)
+
+
+def _fitted(design: Design, needed: list[str]) -> pd.DataFrame:
+    try:
+        return as_frame(design.frame, needed, [], "fitted data").iloc[design.kept]
+    except InputError as error:
+        raise InputError(
+            f"{error} A fit keeps only the columns that its model uses. To use another, give the "
+            "whole table as the new data."
+        ) from None

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from kronfit.data.readings import WRITING, FileData, Reading
 from kronfit.errors import InputError
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.formula.design import Design, build_design
 
 
 def design_state(design: Design) -> dict[str, Any]:
+    """The types, zones, centuries and units of the columns are stored with the data."""
     return {
         "formula": design.formula,
         "data": design.frame,
@@ -17,6 +19,11 @@ def design_state(design: Design) -> dict[str, Any]:
         "trials": design.trials,
         "weights": design.weights,
         "missing": design.missing,
+        "reading_version": design.version,
+        "readings": {
+            name: {key: getattr(reading, key) for key in WRITING}
+            for name, reading in design.readings.items()
+        },
     }
 
 
@@ -27,7 +34,13 @@ def restore_design(state: Mapping[str, Any], objects: Any) -> tuple[Design, Rows
             f"The fit uses a kernel of your own. Load it with objects={{{absent[0]!r}: the class}}."
         )
     own = {name: objects[name] for name in state["kernels"]}
-    reading = {name: state[name] for name in ("trials", "weights", "missing")}
-    return build_design(
-        state["formula"], state["data"], objects={**state["objects"], **own}, **reading
-    )
+    options = {name: state[name] for name in ("trials", "weights", "missing")}
+    frame, version = state["data"], state.get("reading_version", 1)
+    # Version 1 stored no readings, and took a point in text as the decimal mark.
+    written = state.get("readings", {name: {"decimal": "."} for name in frame})
+    readings = {
+        name: Reading(**{key: fields.get(key) for key in WRITING})
+        for name, fields in written.items()
+    }
+    data, objects = FileData(frame, readings), {**state["objects"], **own}
+    return build_design(state["formula"], data, objects=objects, version=version, **options)

@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 
 from kronfit.arguments import number
+from kronfit.data.calendars import Written
 from kronfit.data.graphs import adjacency, edge_list, labelled_matrix
 from kronfit.errors import InputError
 from kronfit.kernels import KERNELS, Kernel
@@ -48,8 +50,10 @@ class Objects:
                 f'{call.text} needs {keyword}="name", where objects={{"name": ...}} holds that '
                 f"{keyword}. The objects given are: {listed(list(self.given))}."
             )
-        convert = edge_list if keyword == "graph" else labelled_matrix
-        self.used[name] = convert(self.given[name], name)
+        if keyword == "graph":
+            self.used[name] = edge_list(self.given[name], name, str(call.args[0].value))
+        else:
+            self.used[name] = labelled_matrix(self.given[name], name)
         return self.used[name]
 
 
@@ -95,15 +99,14 @@ def read_term(product: Product, objects: Objects, evaluator: Evaluator) -> Term:
 
 
 def _keyword(name: str, node: Node) -> Any:
-    if name in ("name", "graph", "matrix", "unit") and node.kind == "name":
+    if name in ("name", "graph", "matrix", "unit", "weeks") and node.kind == "name":
         return node.value
     return constant(node)
 
 
 def _slope(node: Node, label: str, evaluator: Evaluator) -> Node:
     if evaluator.is_category(node):
-        if node.kind == "name" and evaluator.table.kind(node.value) == "text":
-            evaluator.table.check_category(node.value)
+        evaluator.check_category(node)
         inner = node.args[0] if node.args else node
         raise InputError(
             f"In {label}, {node.text} is a category, and only numbers can multiply a random "
@@ -157,8 +160,16 @@ def _axis(call: Node, keywords: dict[str, Any], objects: Objects, evaluator: Eva
         return Levels(call, make(), evaluator)
     first = call.args[0]
     single = len(call.args) == 1 and evaluator.is_column(first)
-    if single and (evaluator.table.kind(first.value) != "number" or "unit" in keywords):
-        unit = keywords.pop("unit", None)
-        return Times(call, make(), evaluator, unit)
+    if single and ({"unit", "weeks"} & set(keywords) or _holds_dates(first.value, kind, evaluator)):
+        unit, weeks = keywords.pop("unit", None), keywords.pop("weeks", None)
+        return Times(call, make(), evaluator, unit, weeks)
     geographic = keywords.pop("geographic", None)
     return Coordinates(call, make(), evaluator, geographic)
+
+
+def _holds_dates(name: str, kind: Any, evaluator: Evaluator) -> bool:
+    """Whether a column needs a clock: it holds dates, labels, or times such as 20200131."""
+    if evaluator.table.kind(name) != "number":
+        return True
+    packs = kind.domain == "time" and evaluator.learnt.version > 1
+    return packs and Written.is_packed(pd.unique(evaluator.table.numbers(name)))

@@ -1,9 +1,11 @@
 """Transforms that learn from the fitted data: scaling, polynomials and splines.
 
 Each takes the fitted values and returns the function that is applied to them and to new data.
+That function is never a closure, so that a fit can be pickled.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,11 @@ def scale(x: Array, center: Any = True, scale: Any = True) -> Transform:
     spread = np.sqrt(((x - shift) ** 2).sum() / max(len(x) - 1, 1)) if scale else 1.0
     if scale and (spread == 0 or (center and np.ptp(x) == 0)):
         raise InputError("the values are all equal, so they cannot be scaled")
-    return lambda new: (new - shift) / spread
+    return partial(_scaled, shift, spread)
+
+
+def _scaled(shift: float, spread: float, x: Array) -> Array:
+    return (x - shift) / spread
 
 
 def center(x: Array) -> Transform:
@@ -33,8 +39,7 @@ def center(x: Array) -> Transform:
 
 def summary(statistic: Callable[[Array], Any]) -> Callable[[Array], Transform]:
     def learn(x: Array) -> Transform:
-        value = statistic(x)
-        return lambda new: np.full(len(new), value)
+        return partial(np.full_like, fill_value=statistic(x))
 
     return learn
 
@@ -44,27 +49,33 @@ def poly(x: Array, degree: Any = 1, raw: Any = False) -> Transform:
     degree = _whole(degree, "degree", 1, MAX_DEGREE)
     _check_size(x, degree)
     if raw is True:
-        return lambda new: new[:, None] ** np.arange(1, degree + 1)
+        return partial(_powers, degree)
     if raw is not False:
         raise InputError("raw= must be True or False")
-    middle, first = x.mean(), 1 / np.sqrt(len(x))
-    steps: list[tuple[float, float]] = []
-
-    def apply(new: Array) -> Array:
-        z, columns = new - middle, np.empty((len(new), degree))
-        before, current, norm = np.zeros(len(z)), np.full(len(z), first), 0.0
-        for j in range(degree):
-            shift = steps[j][0] if j < len(steps) else float((z * current**2).sum())
-            following = (z - shift) * current - norm * before
-            if j == len(steps):
-                steps.append((shift, float(np.sqrt((following**2).sum()))))
-            norm = steps[j][1]
-            before, current = current, following / norm
-            columns[:, j] = current
-        return columns
-
+    apply = partial(_orthonormal, degree, x.mean(), 1 / np.sqrt(len(x)), [])
     apply(x)
     return apply
+
+
+def _powers(degree: int, x: Array) -> Array:
+    return x[:, None] ** np.arange(1, degree + 1)
+
+
+def _orthonormal(
+    degree: int, middle: float, first: float, steps: list[tuple[float, float]], x: Array
+) -> Array:
+    """The first call, on the fitted values, fills in the `steps` of the recurrence."""
+    z, columns = x - middle, np.empty((len(x), degree))
+    before, current, norm = np.zeros(len(z)), np.full(len(z), first), 0.0
+    for j in range(degree):
+        shift = steps[j][0] if j < len(steps) else float((z * current**2).sum())
+        following = (z - shift) * current - norm * before
+        if j == len(steps):
+            steps.append((shift, float(np.sqrt((following**2).sum()))))
+        norm = steps[j][1]
+        before, current = current, following / norm
+        columns[:, j] = current
+    return columns
 
 
 def bs(x: Array, df: Any = None, knots: Any = None, degree: Any = 3) -> Transform:
@@ -86,12 +97,12 @@ def ns(x: Array, df: Any = None, knots: Any = None) -> Transform:
 
     breaks = _breaks(x, df, knots, 1)
     spline = CubicSpline(breaks, np.eye(len(breaks))[:, 1:], bc_type="natural")
+    return partial(_linear_beyond, spline)
 
-    def apply(new: Array) -> Array:
-        inside = np.clip(new, breaks[0], breaks[-1])
-        return spline(inside) + (new - inside)[:, None] * spline(inside, 1)
 
-    return apply
+def _linear_beyond(spline: Any, x: Array) -> Array:
+    inside = np.clip(x, spline.x[0], spline.x[-1])
+    return spline(inside) + (x - inside)[:, None] * spline(inside, 1)
 
 
 def cc(x: Array, df: Any = 3, period: Any = None) -> Transform:
@@ -104,7 +115,11 @@ def cc(x: Array, df: Any = 3, period: Any = None) -> Transform:
     _check_size(x, df)
     values = np.eye(df + 1)[np.arange(df + 2) % (df + 1), 1:]
     spline = CubicSpline(np.linspace(0, 1, df + 2), values, bc_type="periodic")
-    return lambda new: spline(new / period)
+    return partial(_cyclic, spline, period)
+
+
+def _cyclic(spline: Any, period: float, x: Array) -> Array:
+    return spline(x / period)
 
 
 def _breaks(x: Array, df: Any, knots: Any, fewest: int) -> Array:
