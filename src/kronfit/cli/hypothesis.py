@@ -9,7 +9,7 @@ from kronfit.cli.options import (
     SAMPLES,
     Files,
     Json,
-    Samples,
+    SampleOptions,
     Seed,
     Simulations,
     Workers,
@@ -19,7 +19,7 @@ from kronfit.cli.printing import show
 from kronfit.errors import InputError
 
 
-def _samples(path: str, samples: Samples, files: Files) -> Any:
+def _samples(path: str, samples: SampleOptions, files: Files) -> Any:
     from kronfit.matrix.samples.source import read_samples
 
     Y, layout = samples.read(path, files)
@@ -39,7 +39,7 @@ def factor(
     seed: Seed = 0,
     workers: Workers = None,
     json: Json = False,
-    samples: Samples = SAMPLES,
+    samples: SampleOptions = SAMPLES,
     files: Files = FILES,
 ) -> None:
     """Test whether one axis's covariance has a simpler structure.
@@ -85,7 +85,7 @@ def separability(
     seed: Seed = 0,
     workers: Workers = None,
     json: Json = False,
-    samples: Samples = SAMPLES,
+    samples: SampleOptions = SAMPLES,
     files: Files = FILES,
 ) -> None:
     """Test whether the covariance is a Kronecker product at all.

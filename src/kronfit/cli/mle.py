@@ -3,7 +3,18 @@
 from typing import Any, Literal
 
 from kronfit.cli import options
-from kronfit.cli.options import FILES, SAMPLES, Files, Flag, Json, Samples, Save, Seed, given, split
+from kronfit.cli.options import (
+    FILES,
+    SAMPLES,
+    Files,
+    Flag,
+    Json,
+    SampleOptions,
+    Save,
+    Seed,
+    given,
+    split,
+)
 from kronfit.cli.printing import show, show_json, show_table, stopping_at_once, tell
 from kronfit.errors import InputError
 
@@ -28,7 +39,7 @@ def mle(
     save: Save = None,
     out: str | None = None,
     json: Json = False,
-    samples: Samples = SAMPLES,
+    samples: SampleOptions = SAMPLES,
     files: Files = FILES,
 ) -> None:
     """Estimate the Kronecker covariance of matrix- or tensor-valued samples.

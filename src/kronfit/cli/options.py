@@ -121,7 +121,7 @@ class Files:
 
 @Parameter(name="*", group=Group("Finding the samples", sort_key=1))
 @dataclass(frozen=True, kw_only=True)
-class Samples:
+class SampleOptions:
     """Where the samples are in a file.
 
     Parameters
@@ -163,7 +163,7 @@ class Samples:
         return files.table(path, list(uses)).read(uses).frame, layout
 
 
-FILES, SAMPLES = Files(), Samples()
+FILES, SAMPLES = Files(), SampleOptions()
 
 
 def check_outputs(

@@ -94,15 +94,15 @@ def find_labels(wanted: pd.Index, known: pd.Index) -> Array:
     if (found >= 0).all():
         return found
     places: dict[tuple[str, Any], list[int]] = defaultdict(list)
-    known_days = _moments(known, None)
-    for i, (label, day) in enumerate(zip(_stored(known), known_days, strict=True)):
-        for key in _keys(label, day, offered=True):
+    single = "float32" in (wanted.dtype.name, known.dtype.name)
+    known_days, order = _moments(known, [])
+    for i, (label, day) in enumerate(zip(known.tolist(), known_days, strict=True)):
+        for key in _keys(label, day, single, offered=True):
             places[key].append(i)
     dated = any(day is not None for day in known_days)
-    days = _moments(wanted, known_days) if dated else [None] * len(labels)
-    labels = _stored(wanted)
+    days = _moments(wanted, known_days, order)[0] if dated else [None] * len(labels)
     for i in np.flatnonzero(found < 0).tolist():
-        keys = _keys(labels[i], days[i], offered=False)
+        keys = _keys(labels[i], days[i], single, offered=False)
         matches = next((places[key] for key in keys if key in places), [])
         if len(matches) == 1:
             found[i] = matches[0]
@@ -119,55 +119,56 @@ def lookalikes(labels: pd.Index) -> Array:
     return pd.Index([_spelling(label) for label in labels.tolist()]).duplicated(keep=False)
 
 
-def _stored(labels: pd.Index) -> list[Any]:
-    """Single precision prints 0.1 as 0.1, and would widen it to 0.10000000149."""
-    return (labels.astype(str).astype(float) if labels.dtype == np.float32 else labels).tolist()
-
-
 def _spelling(label: Any) -> str:
     text = label.decode(errors="replace") if isinstance(label, bytes) else label_text(label)
     text = re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", fold(text).removesuffix("."))
     return re.sub(r"^(-?)0*(\d+)(\.0)?$", r"\1\2", text)
 
 
-def _keys(label: Any, day: Any, offered: bool) -> list[tuple[str, Any]]:
-    """What a label is known by, the most telling first. Text is a number only to a number."""
+def _keys(label: Any, day: Any, single: bool, offered: bool) -> list[tuple[str, Any]]:
+    """What a known label is `offered` under, or a wanted one sought by, the most telling first.
+
+    Numbers are compared in `single` precision, or else to the 15 digits that a spreadsheet keeps.
+    """
     spelling, is_text = _spelling(label), isinstance(label, str)
-    keys: list[tuple[str, Any]] = [("spelling", spelling)]
-    if day is not None:
-        keys.append(("date", day))
-    with suppress(ValueError, OverflowError):
-        if is_text or isinstance(label, Real | Decimal):
-            number = f"{float(spelling):.15g}"  # the digits that a spreadsheet keeps
-            tags = ["text"] if is_text else ["number"]
-            tags = tags if offered else ["number"] if is_text else ["number", "text"]
-            if "e+" not in number:
-                keys = [*((tag, number) for tag in tags), *keys]
+    keys = [("spelling", spelling), *([] if day is None else [("date", day)])]
+    with suppress(ValueError):
+        if (is_text or isinstance(label, Real | Decimal)) and abs(value := float(spelling)) < 1e15:
+            number = np.float32(value) if single else f"{value:.15g}"
+            if offered:
+                return [("text" if is_text else "number", number), *keys]
+            return [("number", number), *[("text", number)] * (not is_text), *keys]
     return keys
 
 
-def _moments(labels: pd.Index, known: list[Any] | None) -> list[Any]:
-    """The date that each label stands for, or None. `known` dates lend their century and zone."""
+def _moments(
+    labels: pd.Index, known: list[Any], order: str | None = None
+) -> tuple[list[Any], str | None]:
+    """The date that each label stands for, or None, and the order of its fields.
+
+    The `known` dates lend their century, their zone and their `order`.
+    """
     items = [x.to_timestamp() if isinstance(x, pd.Period) else x for x in labels.tolist()]
     texts = [label_text(item).strip() for item in items]
-    fitted = sorted((day for day in known or () if day is not None), key=lambda day: day.year)
+    fitted = sorted((day for day in known if day is not None), key=lambda day: day.year)
     year = (fitted[0].year + fitted[-1].year) // 2 if fitted else None
     days: Any = [None] * len(items)
     if all(isinstance(item, date) for item in items):
         days = [pd.Timestamp(item) for item in items]
     elif is_dated(texts := unpacked(texts) or texts):
         try:
-            found = read_dates(texts, year=year)
+            found = read_dates(texts, usual=order, year=year)
         except Unreadable as error:
             if fitted and error.fault.startswith("ambiguous"):
                 value = quoted(texts[error.bad.argmax()])
                 raise InputError(f"The label {value} is {error.fault}. {error.advice}") from None
         else:
             days = days if found.short and not fitted else found.values.tolist()
+            order = found.order
     zone = fitted[0].tz if fitted else None
     return [
         day.tz_localize(zone, "NaT", "NaT")
         if fitted and day and bool(day.tz) != bool(zone)
         else day
         for day in days
-    ]
+    ], order

@@ -114,7 +114,9 @@ class Table:
             values = as_numbers(labels.levels)
         else:
             with self.reading(name):
-                values, mark = read_numbers(self._texts(name), None, lambda _: reading.decimal)
+                values, mark = read_numbers(
+                    self._texts(name), None, lambda seen: seen if seen == reading.decimal else None
+                )
             self.readings[name] = replace(reading, decimal=mark or reading.decimal)
         return np.append(values, np.nan)[labels.codes]
 
@@ -224,12 +226,13 @@ def learn_reading(table: Table, name: str, is_label: bool) -> Reading:
     if kind == "number":
         return replace(reading, kind="label" if is_label else "number")
     levels = table.labels(name).levels
-    if infer_dtype(levels) not in _DATES:
-        return replace(reading, kind="label", labels=levels)
-    dates = as_dates(levels)
-    middle = dates.min() + (dates.max() - dates.min()) / 2
-    if isinstance(levels[0], pd.Period):
-        return replace(reading, kind="label", like=middle.to_period(levels[0].freq))
-    return replace(
-        reading, kind="date" if isinstance(middle, pd.Timestamp) else "label", like=middle
-    )
+    with suppress(InputError):  # dates that pandas cannot hold are labels like any other
+        if infer_dtype(levels) in _DATES:
+            dates = as_dates(levels).as_unit("us")
+            middle = dates.min() + (dates.max() - dates.min()) / 2
+            if isinstance(levels[0], pd.Period):
+                middle = middle.to_period(levels[0].freq)
+            return replace(
+                reading, kind="date" if isinstance(middle, pd.Timestamp) else "label", like=middle
+            )
+    return replace(reading, kind="label", labels=levels)

@@ -238,6 +238,8 @@ def _carries(values: Array) -> bool:
     if len(values) < 6 or (values % 1).any() or values[0] < 0:
         return False
     step, gaps = usual_gap(values), np.diff(values)
+    if step >= 5 and values[0] >= 2000 and values[-1] <= 2100:
+        return False  # the years of a projection, such as 2040, 2050, 2100
     for base, lengths in _CARRIES:
         high, low = np.divmod(values, base)
         jumps = gaps[np.diff(high) == 1]

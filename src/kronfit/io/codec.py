@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from kronfit.arrays import Array
-from kronfit.errors import InputError, TooLargeError
+from kronfit.errors import InputError, MissingExtraError, TooLargeError
 from kronfit.io.files import MAX_CELLS
 
 MAX_DEPTH = 40
@@ -154,6 +154,9 @@ def _scalar(value: Any) -> tuple[str, dict[str, Any]]:
         return "clock", {"value": pd.Index([value])[0]}
     if isinstance(value, date):
         return "date", {"text": value.isoformat()}
+    if type(value).__module__.startswith("cftime"):
+        fields = [*value.timetuple()[:6], value.microsecond]
+        return "calendar", {"fields": fields, "name": value.calendar, "zero": value.has_year_zero}
     raise InputError(
         f"A value of type {type(value).__name__} cannot be saved. Use numbers, text or dates."
     )
@@ -205,6 +208,15 @@ def _clock(value: pd.Timestamp | pd.Timedelta) -> datetime | timedelta:
     return value.to_pydatetime() if isinstance(value, pd.Timestamp) else value.to_pytimedelta()
 
 
+def _model_date(fields: list[int], name: str, zero: bool) -> Any:
+    try:
+        import cftime
+    except ImportError:
+        raise MissingExtraError.naming("netcdf", "A date in a model's calendar") from None
+    make: Any = cftime.datetime
+    return make(*fields, calendar=name, has_year_zero=zero)
+
+
 _BUILDERS: dict[str, Callable[..., Any]] = {
     "tuple": lambda items: tuple(list.copy(items)),
     "dict": lambda keys, values: dict(zip(list.copy(keys), values, strict=True)),
@@ -230,5 +242,6 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "decimal": lambda text: Decimal(text),
     "element": lambda values: values[0],
     "clock": _clock,
+    "calendar": _model_date,
     "date": lambda text: date.fromisoformat(text),
 }

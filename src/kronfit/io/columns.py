@@ -40,6 +40,7 @@ class Column:
     ) -> None:
         self.name, self.place, self.rules = name, place, rules
         self.reading = reading if rules.na is None else replace(reading, na=rules.na)
+        self._fitted_text = any(isinstance(label, str) for label in reading.labels[:1])
         self.index, codes = pd.factorize(cells.codes)
         self.all: list[str] = cells.texts[codes].tolist()
         self.merged = [] if rules.delimiter else [text[:1] == MERGED for text in self.all]
@@ -87,9 +88,8 @@ class Column:
                     return self._spread(read_dates(self.texts).values.array)
                 if set(self.texts) <= {"True", "False"}:
                     return self._truths()
-        return pd.Series([_GUARD.sub(r"\1", text) or None for text in self.all]).array.take(
-            self.index
-        )
+        texts = [_GUARD.sub(r"\1", t) if t[:1] in "'=" else t for t in self.all]
+        return np.array([text or None for text in texts], dtype=object)[self.index]
 
     def _evident(self) -> Any:
         rows = self.index[self.present[self.index]]
@@ -144,12 +144,12 @@ class Column:
                 f"column holds labels, write C({self.name}) in the formula, or list it in labels=."
             )
             raise
-        if mark := mark or rules.shown:
+        if mark := mark or (rules.shown if len(rules.shown) == 1 else None):
             self.reading = replace(reading, decimal=mark, delimiter=rules.delimiter)
         if any(self.merged) and not reading.shared and reading.kind != "axis":
             note(
                 f"In column {quoted(self.name)}, a number merged over several rows counts once, "
-                "in the first. If it is a label or a time, list the column in labels=."
+                f"in the first. If it is a label, write C({self.name}), or list it in labels=."
             )
             values = np.where(np.array(self.merged)[self.present], np.nan, values)
         whole = (np.abs(values) < 2**53).all() and (values == np.rint(values)).all()
@@ -168,7 +168,7 @@ class Column:
             return None
         if (expected or len(texts[0]) == 8) and (dates := unpacked(texts)):
             return self._dates(dates)
-        if re.search("dat[eu]|month", self.name, re.I) and all(
+        if (expected or re.search("dat[eu]|month", self.name, re.I)) and all(
             len(t) == 5 and "1" < t < "6" for t in texts
         ):
             days = pd.to_datetime(list(map(int, texts)), unit="D", origin="1899-12-30")
@@ -203,7 +203,7 @@ class Column:
         """The exact text, or the whole numbers or truth values that print as that text."""
         self._leave_out(MISSING)
         texts = [_GUARD.sub(r"\1", tidy(text)) for text in self.texts]
-        if self.reading.kind and texts and not self.rules.typed:
+        if self.reading.kind and texts and not (self.rules.typed or self._fitted_text):
             # pandas writes whole numbers as 7.0 in a column that has an empty cell.
             if all(map(_INTEGER.fullmatch, whole := [text.removesuffix(".0") for text in texts])):
                 return self._spread(np.array(whole, dtype=np.int64))
@@ -218,7 +218,7 @@ class Column:
                 f"'NA' in column {quoted(self.name)} is read as missing. If it is a code, pass "
                 f"{option('na', [])}."
             )
-        labels = pd.Series([*texts, ""]).array[:-1]
+        labels = pd.Index([*texts, ""]).values[:-1]
         return self._spread(self._in_own_order(labels) if self.reading.kind == "label" else labels)
 
     def _in_own_order(self, labels: Any) -> Any:

@@ -2,9 +2,11 @@
 
 import csv
 import gzip
+import io
 import re
 from array import array
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ from clevercsv import Detector
 
 from kronfit.errors import InputError, TooLargeError
 from kronfit.io.files import MAX_TEXT_BYTES, check_size, reading
-from kronfit.io.grid import HEAD_ROWS, Cells, Grid
+from kronfit.io.grid import HEAD_ROWS, Cells, Sheet
 from kronfit.limits import require_memory
 from kronfit.text import option, quoted
 
@@ -43,7 +45,7 @@ def read_text(path: Path, encoding: str) -> str:
     )
 
 
-def read_delimited(path: Path, encoding: str, delimiter: str | None) -> tuple[Grid, str]:
+def read_delimited(path: Path, encoding: str, delimiter: str | None) -> tuple[Sheet, str]:
     """The cells of the file, and the character that separates them."""
     text = read_text(path, encoding)
     if declared := _SEPARATOR_LINE.match(text):
@@ -62,7 +64,7 @@ def read_delimited(path: Path, encoding: str, delimiter: str | None) -> tuple[Gr
     # A column of polygons has fields far longer than the csv module allows by default.
     usual = csv.field_size_limit(MAX_TEXT_BYTES)
     try:
-        cells = Cells.of(_rows(text, delimiter, lines, widths))
+        cells = Cells.of(chain.from_iterable(_batches(text, delimiter, lines, widths)))
     except csv.Error:
         raise InputError(
             f'On line {lines[-1]} of {path}, a quotation mark (") opens a value and does not close '
@@ -71,30 +73,41 @@ def read_delimited(path: Path, encoding: str, delimiter: str | None) -> tuple[Gr
     finally:
         csv.field_size_limit(usual)
     check_size(path, len(widths), max(widths, default=0))
-    grid = Grid.of(cells, lines[:-1], widths)
+    grid = Sheet.of(cells, lines[:-1], widths)
     _name_the_corner(grid, all(line.startswith('"') for line in head[:2]))
     return grid, delimiter
 
 
-def _rows(text: str, delimiter: str, lines: array, widths: array) -> Iterator[list[str]]:
-    """Each row's fields. Its width, and the line after it, are added to the arrays."""
-    source = map(re.Match.group, re.finditer(".*\n|.+", text))
-    reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True)
-    for row in reader:
-        # Two stray quotes, such as ditto marks, make one value of the rows between them.
-        if reader.line_num > lines[-1] and any(
-            cell.endswith((delimiter, "\n"))
-            and cell.count(delimiter) >= max(len(row) - 1, 1)
-            and "\n" in cell
-            for cell in row
-        ):
+def _batches(text: str, delimiter: str, lines: array, widths: array) -> Iterator[list[list[str]]]:
+    """The rows, some at a time. Each one's width, and the line after it, join the arrays."""
+    stream = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8")
+    reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=True)
+    while True:
+        rows: list[list[str]] = []
+        try:
+            rows.extend(islice(reader, 200))
+        finally:  # count the lines up to a fault too
+            if reader.line_num - lines[-1] + 1 == len(rows):
+                lines.extend(range(lines[-1] + 1, reader.line_num + 2))
+            else:
+                for row in rows:
+                    lines.append(lines[-1] + _height(row, delimiter))
+        if not rows:
+            return
+        widths.extend(map(len, rows))
+        yield rows
+
+
+def _height(row: list[str], delimiter: str) -> int:
+    """A row's lines. Two stray quotes, such as ditto marks, make one value of several rows."""
+    tall = [cell for cell in row if "\n" in cell]
+    for cell in tall:
+        if cell.endswith((delimiter, "\n")) and cell.count(delimiter) >= max(len(row) - 1, 1):
             raise csv.Error
-        lines.append(reader.line_num + 1)
-        widths.append(len(row))
-        yield row
+    return 1 + sum(cell.count("\n") for cell in tall)
 
 
-def _name_the_corner(grid: Grid, in_quotes: bool) -> None:
+def _name_the_corner(grid: Sheet, in_quotes: bool) -> None:
     """R's `write.table` gives the column of row names no field in the header."""
     codes = grid.cells.codes
     if len(grid) > 1 and (grid.widths[1:] == grid.widths[0] + 1).all() and codes[:, -1].any():

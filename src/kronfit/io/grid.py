@@ -1,11 +1,10 @@
 """A file's cells as text, and where in them the table starts and ends."""
 
 import re
-from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -38,11 +37,11 @@ class Cells:
     @classmethod
     def of(cls, rows: Iterable[Iterable[str]]) -> "Cells":
         """The cells of all the rows, end to end."""
-        seen, codes = defaultdict(count(1).__next__, {"": 0}), array("i")
-        for row in rows:
-            codes.extend(map(seen.__getitem__, row))
-        texts = np.array([text.strip() for text in seen], dtype=object)
-        return cls(np.frombuffer(codes, np.intc) * (texts != "")[codes], texts)
+        seen = defaultdict(count(1).__next__, {"": 0})
+        codes = np.fromiter(map(seen.__getitem__, chain.from_iterable(rows)), np.intc)
+        texts = np.fromiter(map(str.strip, seen), object)
+        codes[np.isin(codes, np.flatnonzero(texts == "")[1:])] = 0
+        return cls(codes, texts)
 
     def take(self, where: Any) -> "Cells":
         return Cells(self.codes[where], self.texts)
@@ -52,7 +51,7 @@ class Cells:
 
 
 @dataclass(frozen=True)
-class Grid:
+class Sheet:
     """Rows of cells, with the line that each starts on and its number of fields before padding."""
 
     cells: Cells
@@ -60,18 +59,19 @@ class Grid:
     widths: Array
 
     @classmethod
-    def of(cls, cells: Cells, lines: Any, widths: Any) -> "Grid":
+    def of(cls, cells: Cells, lines: Any, widths: Any) -> "Sheet":
         """The rows that are not blank."""
         widths = np.asarray(widths, dtype=int)
         codes = np.zeros((len(widths), widths.max(initial=0)), np.intc)
         codes[np.arange(codes.shape[1]) < widths[:, None]] = cells.codes
-        return cls(Cells(codes, cells.texts), np.asarray(lines), widths)[codes.any(axis=1)]
+        grid, filled = cls(Cells(codes, cells.texts), np.asarray(lines), widths), codes.any(axis=1)
+        return grid if np.all(filled) else grid[filled]
 
     def __len__(self) -> int:
         return len(self.lines)
 
-    def __getitem__(self, rows: Any) -> "Grid":
-        return Grid(self.cells.take(rows), self.lines[rows], self.widths[rows])
+    def __getitem__(self, rows: Any) -> "Sheet":
+        return Sheet(self.cells.take(rows), self.lines[rows], self.widths[rows])
 
     def columns(self, which: Any) -> Cells:
         return self.cells.take((slice(None), which))
@@ -84,8 +84,11 @@ def is_number(text: str) -> bool:
     return _NUMBER.fullmatch(text) is not None
 
 
-def find_header(rows: list[list[str]], wanted: Sequence[str] = ()) -> int:
-    """The position of the row of column names, below any title or export details."""
+def find_header(rows: list[list[str]], wanted: Sequence[str] = (), timed: bool = False) -> int:
+    """The position of the row of column names, below any title or export details.
+
+    With `timed`, the names may be numbers, as in a table with one column a year.
+    """
     names = {fold(name) for name in wanted}
     # The corner above a column of row labels is often empty.
     sizes = [len(set(row) - {""}) + (row[0] == "") for row in rows]
@@ -95,17 +98,23 @@ def find_header(rows: list[list[str]], wanted: Sequence[str] = ()) -> int:
     if named := [i for i in wide if hits[i]]:
         return max(named, key=hits.__getitem__)
     first = next(i for i, size in enumerate(sizes) if size >= min(width, max(sizes)))
+    if timed:  # a name may be missing
+        first = min([first, *(i for i in wide if sum(map(is_number, rows[i])) > 1)])
     worded = [i for i in wide if i <= first and not any(map(is_number, rows[i]))]
     return worded[-1] if worded else first
 
 
 def split_header(
-    path: Path, grid: Grid, wanted: Sequence[str] = (), line: int | None = None
-) -> tuple[list[str], Grid]:
+    path: Path,
+    grid: Sheet,
+    wanted: Sequence[str] = (),
+    line: int | None = None,
+    timed: bool = False,
+) -> tuple[list[str], Sheet]:
     """The column names, and the rows of data below them. `line` is the header's, if known."""
     if line is not None and line not in grid.lines:
         raise InputError(f"The header cannot be on line {line} of {path}, which holds nothing.")
-    line = line or grid.lines[find_header(grid[:HEAD_ROWS].rows(), wanted)]
+    line = line or grid.lines[find_header(grid[:HEAD_ROWS].rows(), wanted, timed)]
     grid = grid[int(np.searchsorted(grid.lines, line)) :]
     (names, *below), width = grid[:2].rows(), grid.widths[0]
     if not any(names):
@@ -123,10 +132,10 @@ def split_header(
             "separator and need quotes around it."
         )
     keep = np.flatnonzero(np.array(names, object).astype(bool) | body.cells.codes.any(axis=0))
-    return [names[j] for j in keep], Grid(body.columns(keep), body.lines, body.widths)
+    return [names[j] for j in keep], Sheet(body.columns(keep), body.lines, body.widths)
 
 
-def without_footer(path: Path, body: Grid, width: int) -> Grid:
+def without_footer(path: Path, body: Sheet, width: int) -> Sheet:
     """Leave out notes and a row of totals below the data, whose rows have `width` cells."""
     end = len(body)
     for row in reversed(body[-FOOT_ROWS:].rows()):
@@ -149,7 +158,7 @@ def without_footer(path: Path, body: Grid, width: int) -> Grid:
     return body[:end]
 
 
-def without_subtotals(path: Path, body: Grid) -> Grid:
+def without_subtotals(path: Path, body: Sheet) -> Sheet:
     """Leave out rows labelled as totals, if in some column they do add up the other rows."""
     texts, codes = body.cells.texts, body.cells.codes
     labelled = np.array([(t[:1] > "9" or t[-1:] > "9") and bool(_has_total(t)) for t in texts])

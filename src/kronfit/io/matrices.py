@@ -1,6 +1,7 @@
 """One matrix written as a table, with labels above and beside it or without."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from kronfit.arrays import Array
-from kronfit.data.labels import find_labels
+from kronfit.data.labels import find_labels, fold
 from kronfit.data.readings import Reading
 from kronfit.errors import InputError
 from kronfit.io.grid import HEAD_ROWS, Cells, find_header, is_number, split_header
@@ -42,6 +43,7 @@ def read_matrix(
 
 def labelled(source: Source, na: list[str] | None = None) -> pd.DataFrame:
     """The matrix under a header. A square one has its columns in the order of its rows."""
+    source = in_usual_order(source)
     names, rows = source.names, texts_of(source.columns[0])
     if len(names) < 2:
         raise InputError(f"{source.path} has one column. A matrix has labels above and beside it.")
@@ -68,6 +70,26 @@ def labelled(source: Source, na: list[str] | None = None) -> pd.DataFrame:
     if np.array_equal(np.sort(order), np.arange(len(columns))):
         values, columns = values[:, order], index
     return pd.DataFrame(values, index, columns)
+
+
+def in_usual_order(source: Source) -> Source:
+    """A square matrix with its column of labels first, and without columns of remarks."""
+    names = [fold(name) for name in source.names]
+    for j in (0, len(names) - 1) if len(names) > len(source.index) > 1 else ():
+        labels = set(map(fold, texts_of(source.columns[j])))
+        if (
+            len(labels) == len(source.index)
+            and names[j] not in labels
+            and labels <= set(names) - {""}
+        ):
+            keep = [j] + [
+                k
+                for k, name in enumerate(names)
+                if k != j and (name in labels or any(map(is_number, texts_of(source.columns[k]))))
+            ]
+            columns = [source.columns[k] for k in keep]
+            return replace(source, names=[source.names[k] for k in keep], columns=columns)
+    return source
 
 
 def _has_numeric_labels(top: list[str], side: list[str]) -> bool:

@@ -20,13 +20,13 @@ from kronfit.io.files import PathLike, local_file, note
 from kronfit.io.grid import (
     HEAD_ROWS,
     Cells,
-    Grid,
+    Sheet,
     find_header,
     is_number,
     split_header,
     without_footer,
 )
-from kronfit.io.matrices import labelled
+from kronfit.io.matrices import in_usual_order, labelled
 from kronfit.io.rules import Rules
 from kronfit.io.source import PARQUET, Source, open_grid, open_parquet, texts_of
 from kronfit.text import label_text, listed, quoted
@@ -73,7 +73,7 @@ def read_neighbours(
     return pd.DataFrame({"area": labels.array[:half], "neighbour": labels.array[half:]})
 
 
-def _split(file: Path, grid: Grid) -> tuple[list[str], Grid]:
+def _split(file: Path, grid: Sheet) -> tuple[list[str], Sheet]:
     """The header and the rows below it. A list of pairs may come without a header."""
     used = grid[find_header(grid[:HEAD_ROWS].rows()) :].cells.codes.any(axis=0)
     if used.sum() != 2:
@@ -104,6 +104,7 @@ def _split(file: Path, grid: Grid) -> tuple[list[str], Grid]:
 
 def _ends(source: Source) -> list[Any]:
     """The two columns of labels."""
+    source = in_usual_order(source)
     file, names, size = source.path, source.names, len(source.index)
     if len(names) == 2:
         return source.columns

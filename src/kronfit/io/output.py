@@ -91,10 +91,11 @@ def write_delimited(
     for j, dtype in enumerate(frame.dtypes):
         if dtype.kind in "OUT":
             column = frame.iloc[:, j].astype(object)
-            guarded = {x: _inert(x) for x in column.unique() if _inert(x) is not x}
+            risky = [x for x in column.unique() if _inert(x) is not x]
             if frame.columns[j] in copied:
-                guarded = {x: y for x, y in guarded.items() if not _SIGNED.fullmatch(x)}
-            safe.isetitem(j, column.where(~column.isin(guarded), column.map(guarded)))
+                risky = [x for x in risky if not _SIGNED.fullmatch(x)]
+            if risky:
+                safe.isetitem(j, column.mask(column.isin(risky), column.map(_inert)))
     safe.to_csv(stream, sep=delimiter, index=False, lineterminator="\n")
 
 

@@ -61,17 +61,17 @@ class Rules:
             object.__setattr__(self, "na", na)
 
     @cached_property
-    def shown(self) -> str | None:
-        """The decimal mark that some column cannot be read without, unless both are needed."""
+    def shown(self) -> str:
+        """The decimal marks that some column cannot be read without."""
         missing = {"", *MISSING, *MISSING_NUMBER, *(self.na or ())}
         columns = self.cells.take(slice(SAMPLE)).tolist() if self.cells and self.delimiter else []
         marks = {possible_marks(list(set(c) - missing)) for c in zip(*columns, strict=True)}
-        return min(marks) if len(marks := marks & {".", ","}) == 1 else None
+        return "".join(sorted(marks & {".", ","}))
 
     def decimal_mark(self, texts: Sequence[str], fitted: Reading, seen: str) -> str | None:
         """The decimal mark, where `seen` may set off decimals or thousands."""
         delimiter, shown = self.delimiter, self.shown
-        if fitted.decimal and fitted.delimiter == delimiter and shown in (None, fitted.decimal):
+        if fitted.decimal and fitted.delimiter == delimiter and fitted.decimal in (shown or ".,"):
             return fitted.decimal
         # 987 beside 1.234, and never 1.23, is how thousands look.
         bare = any(re.fullmatch(r"[1-9]\d\d", text) for text in texts)
@@ -79,4 +79,7 @@ class Rules:
             return "."
         # Other columns may show that a mark sets off decimals. That it sets off thousands, they
         # show only if the delimiter agrees.
-        return shown if shown in (seen, {",": ".", ";": ","}.get(delimiter or "", shown)) else None
+        usual = {",": ".", ";": ","}.get(delimiter or "", shown)
+        if seen == usual and seen in shown:
+            return seen
+        return shown if len(shown) == 1 and shown in (seen, usual) else None

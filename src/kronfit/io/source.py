@@ -18,7 +18,7 @@ from kronfit.io import workbook
 from kronfit.io.columns import Column
 from kronfit.io.delimited import read_delimited
 from kronfit.io.files import ARRAY_SUFFIXES, check_size, note, parquet_library, reading
-from kronfit.io.grid import Cells, Grid, is_number, is_total
+from kronfit.io.grid import Cells, Sheet, is_number, is_total
 from kronfit.io.rules import Rules
 from kronfit.limits import require_memory
 from kronfit.text import label_text, listed, option, quoted
@@ -47,7 +47,7 @@ class Source:
     heads: Sequence[str] = ()
 
     @classmethod
-    def of(cls, path: Path, names: list[str], body: Grid, rules: Rules) -> "Source":
+    def of(cls, path: Path, names: list[str], body: Sheet, rules: Rules) -> "Source":
         columns = [body.columns(j) for j in range(len(names))]
         index = pd.Index(body.lines, name=FileRows("line"))
         return cls(path, names, columns, index, replace(rules, cells=body.cells))
@@ -109,7 +109,7 @@ def open_grid(
     sheet: str | None = None,
     delimiter: str | None = None,
     encoding: str = "utf-8-sig",
-) -> tuple[Grid, Rules]:
+) -> tuple[Sheet, Rules]:
     """The rows of a text file or a workbook that are not blank."""
     if (suffix := file.suffix.lower()) in _NOT_TABLES:
         raise InputError(f"{file} is {_NOT_TABLES[suffix]}.")

@@ -119,7 +119,7 @@ def open_table(
         source = open_parquet(file, rules)
     else:
         grid, rules = open_grid(file, rules, expected, sheet, delimiter, encoding)
-        names, body = split_header(file, grid, expected, header)
+        names, body = split_header(file, grid, expected, header, wide is not None)
         if not (header or wanted or wide) and all(map(is_number, names)):
             raise InputError(f"{path} starts with numbers. Add a first row that names the columns.")
         source = Source.of(

@@ -17,7 +17,7 @@ from python_calamine import (
 from kronfit.data.labels import fold
 from kronfit.errors import InputError, TooLargeError
 from kronfit.io.files import MAX_TEXT_BYTES, check_size, reading
-from kronfit.io.grid import HEAD_ROWS, Cells, Grid
+from kronfit.io.grid import HEAD_ROWS, Cells, Sheet
 from kronfit.text import listed, option
 
 SUFFIXES = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
@@ -26,7 +26,7 @@ MERGED = "\u2063"
 _ODS = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 
 
-def read_sheet(path: Path, sheet: str | None, wanted: Sequence[str]) -> Grid:
+def read_sheet(path: Path, sheet: str | None, wanted: Sequence[str]) -> Sheet:
     """The named sheet, or else the only one that holds the wanted columns."""
     with reading(path, "a workbook"):
         if zipfile.is_zipfile(path):
@@ -73,7 +73,7 @@ def _choose(path: Path, book: CalamineWorkbook, sheet: str | None, wanted: Seque
     return (names or book.sheet_names)[0]
 
 
-def _cells(path: Path, book: CalamineWorkbook, name: str) -> Grid:
+def _cells(path: Path, book: CalamineWorkbook, name: str) -> Sheet:
     is_ods = path.suffix.lower() == ".ods"
     sheet = book.get_sheet_by_name(name, load_merged_cells=not is_ods)
     check_size(path, sheet.height, sheet.width)
@@ -86,7 +86,7 @@ def _cells(path: Path, book: CalamineWorkbook, name: str) -> Grid:
             text = rows[first - top][column - left].strip()
             for row in rows[first - top + 1 : last - top + 1]:
                 row[column - left] = text and MERGED + text
-    return Grid.of(Cells.of(rows), range(top + 1, top + 1 + len(rows)), list(map(len, rows)))
+    return Sheet.of(Cells.of(rows), range(top + 1, top + 1 + len(rows)), list(map(len, rows)))
 
 
 def _ods_merges(path: Path, name: str) -> Iterator[tuple[tuple[int, int], tuple[int, int]]]:

@@ -109,7 +109,7 @@ class Coordinates(Axis):
             points = _on_sphere(*values.T[list(self.degrees)])
         elif self.kernel.domain == "time":
             if evaluator.is_column(self.call.args[0]) and evaluator.learnt.version > 1:
-                fitted = self._values[:, 0] if evaluator.table.new else []
+                fitted = self._values[:, 0] if evaluator.table.new else values[:0, 0]
                 check_not_packed(np.union1d(values, fitted), self.name)
             points = self._lagged(values, evaluator)
         points, first, index = _ascending(points, index)
@@ -168,7 +168,7 @@ class Times(Axis):
                 weeks=weeks,
                 categories=dtype.categories if getattr(dtype, "ordered", False) else None,
                 numbered=is_time,
-                packed=(is_time or unit is not None) and evaluator.learnt.version > 1,
+                packed=evaluator.learnt.version > 1,
             )
         self.weeks = (weeks or "iso") if has_weeks(levels) else None
         self.unit = self.clock.unit

@@ -12,7 +12,7 @@ from kronfit.arrays import Array
 Recipe = tuple[tuple[str, int], ...]
 
 
-class Cells:
+class Crossing:
     """The cells of some categories. `filled` and `empty` hold one row of codes for each cell."""
 
     def __init__(self, sizes: Mapping[str, int], codes: Mapping[str, Array]) -> None:
@@ -30,7 +30,7 @@ class Cells:
 
 
 def aliased(
-    cells: Cells,
+    cells: Crossing,
     terms: Sequence[tuple[str, ...]],
     columns: Sequence[tuple[int, Recipe]],
     categories: set[str],

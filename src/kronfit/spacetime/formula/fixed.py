@@ -13,7 +13,7 @@ from kronfit.data.labels import find_labels
 from kronfit.errors import InputError, TooLargeError
 from kronfit.limits import require_memory
 from kronfit.linalg.blas import routine
-from kronfit.spacetime.formula.cells import Cells, Recipe, aliased
+from kronfit.spacetime.formula.cells import Crossing, Recipe, aliased
 from kronfit.spacetime.formula.expansion import Formula
 from kronfit.spacetime.formula.expressions import Evaluator, reference
 from kronfit.spacetime.formula.syntax import Node
@@ -49,7 +49,7 @@ class FixedEffects:
             )
         self._formula = formula
         self._recipes: list[Recipe] = []
-        self._sparse: list[Cells] = []
+        self._sparse: list[Crossing] = []
         self.columns: tuple[str, ...] = ()
         self.notes: list[str] = []
 
@@ -77,7 +77,7 @@ class FixedEffects:
         terms = [(), *map(tuple, self._formula.fixed)]
         for last, term in enumerate(terms):
             sizes = {key: len(self._levels[key]) for key in term if key in self._levels}
-            if len(sizes) < 2 or not len((cells := Cells(sizes, values)).empty):
+            if len(sizes) < 2 or not len((cells := Crossing(sizes, values)).empty):
                 continue
             columns = [(number, recipe) for number, _, recipe in plan]
             lost = aliased(cells, terms[: last + 1], columns, set(self._levels))
@@ -91,7 +91,7 @@ class FixedEffects:
             )
         return [(name, recipe) for _, name, recipe in plan]
 
-    def _cell_name(self, cells: Cells, codes: Any) -> str:
+    def _cell_name(self, cells: Crossing, codes: Any) -> str:
         pairs = zip(cells.keys, codes, strict=True)
         return " and ".join(f"{key} = {label_text(self._levels[key][j])}" for key, j in pairs)
 

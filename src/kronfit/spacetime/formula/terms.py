@@ -160,16 +160,16 @@ def _axis(call: Node, keywords: dict[str, Any], objects: Objects, evaluator: Eva
         return Levels(call, make(), evaluator)
     first = call.args[0]
     single = len(call.args) == 1 and evaluator.is_column(first)
-    if single and ({"unit", "weeks"} & set(keywords) or _holds_dates(first.value, kind, evaluator)):
+    if single and ({"unit", "weeks"} & set(keywords) or _holds_dates(first.value, evaluator)):
         unit, weeks = keywords.pop("unit", None), keywords.pop("weeks", None)
         return Times(call, make(), evaluator, unit, weeks)
     geographic = keywords.pop("geographic", None)
     return Coordinates(call, make(), evaluator, geographic)
 
 
-def _holds_dates(name: str, kind: Any, evaluator: Evaluator) -> bool:
+def _holds_dates(name: str, evaluator: Evaluator) -> bool:
     """Whether a column needs a clock: it holds dates, labels, or times such as 20200131."""
     if evaluator.table.kind(name) != "number":
         return True
-    packs = kind.domain == "time" and evaluator.learnt.version > 1
-    return packs and Written.is_packed(pd.unique(evaluator.table.numbers(name)))
+    distinct = pd.unique(evaluator.table.numbers(name))
+    return evaluator.learnt.version > 1 and Written.is_packed(distinct)
