@@ -6,17 +6,31 @@ import numpy as np
 import pandas as pd
 
 import kronfit as kf
-from kronfit.spacetime.estimation.model import Model, Options
+from kronfit.spacetime.estimation.model import Options, build_model
+from kronfit.spacetime.estimation.optimum import Optimum
 from kronfit.spacetime.families import get_family
 from kronfit.spacetime.fields.knots import shares_of
 from kronfit.spacetime.formula.design import build_design
 from kronfit.spacetime.results.fit import Fit
-from kronfit.spacetime.search.scoring import Optimum
 
 # Two components, and the island 6.
 EDGES = pd.DataFrame([(0, 1), (1, 2), (0, 2), (2, 3), (4, 5), (6, 6)], columns=["a", "b"])
 OWN = pd.DataFrame(0.5 ** np.abs(np.subtract.outer(range(7), range(7))))
-OBJECTS = {"neighbours": EDGES, "own": OWN}
+
+
+class Hats(kf.kernels.Exponential):
+    """A broken line: a prior on five nodes, and a map with signed weights."""
+
+    name, stationary, nodes = "hats", False, np.linspace(-3, 13, 5)[:, None]
+
+    def loadings(self, points):
+        return np.maximum(1 - np.abs(points - self.nodes.T) / 4, 0) * [1, -1, 2, 1, 0.5]
+
+    def practical_range(self, values):
+        return None
+
+
+OBJECTS = {"neighbours": EDGES, "own": OWN, "hats": Hats}
 
 
 def table(family="poisson", complete=False, seed=0, sites=7, times=(1, 2, 3, 6, 10), link=None):
@@ -56,7 +70,7 @@ def model_of(formula, data, family="poisson", weights=None, **options):
     chosen = get_family(family)
     trials = "n" if chosen.uses_trials else None
     design, rows = build_design(formula, data, trials=trials, weights=weights, objects=OBJECTS)
-    return Model(design, rows, chosen, Options(**options))
+    return build_model(design, rows, chosen, Options(**options))
 
 
 def somewhere(model, seed=0):
@@ -85,8 +99,11 @@ def prior_covariance(model, theta, a, b):
             def matrix(p, q, kernel=kernel, values=values):
                 return kernel.evaluate(kernel.geometry(p, q), values)
 
-            if d.shares is None:
+            if d.loadings is None:
                 part *= matrix(p, q)
+            elif kernel.nodes is not None:
+                on_nodes = matrix(kernel.nodes, kernel.nodes)
+                part *= kernel.loadings(p) @ on_nodes @ kernel.loadings(q).T
             else:
                 knots = d.factor.points
                 on_knots = _shares(knots, p) @ matrix(knots, knots) @ _shares(knots, q).T
@@ -110,8 +127,12 @@ class Oracle:
     """`flat` is the prior variance of the coefficients; a huge one stands in for REML."""
 
     def __init__(self, model, x, flat=0.0):
-        self.model, self.theta, self.beta = model, model.natural(x), model.coefficients(x)
-        family, rows, values = model.family, model.rows, model.family_values(self.theta)
+        self.model, self.theta, self.beta = (
+            model,
+            model.parameters.natural(x),
+            model.coefficients.beta(x),
+        )
+        family, rows, values = model.family, model.rows, model.parameters.family_values(self.theta)
         K = prior_covariance(model, self.theta, rows, rows) + flat * rows.X @ rows.X.T
         fixed, a, eye = rows.X @ self.beta + rows.offset, np.zeros(model.n), np.eye(model.n)
         for step in range(400):

@@ -39,6 +39,16 @@ class Kernel(ABC):
     domain: ClassVar[Domain] = "coordinates"
     #: Each parameter's name and the open interval of its legal values.
     bounds: Mapping[str, tuple[float, float]] = {}
+    #: Whether the variance is 1 at every point.
+    stationary: ClassVar[bool] = False
+    #: Whether distinct points are uncorrelated.
+    independent: ClassVar[bool] = False
+    #: Whether labels that were not fitted have a covariance too.
+    exchangeable: ClassVar[bool] = False
+    #: The graph Laplacian, if the points are areas with neighbours.
+    laplacian: Any = None
+    #: Where the prior lives, if not on the data's points, which then read it through `loadings`.
+    nodes: Array | None = None
 
     def __init__(self, **fixed: float) -> None:
         self.fixed = {key: self.checked(key, value) for key, value in fixed.items()}
@@ -97,6 +107,18 @@ class Kernel(ABC):
         """The sparse inverse of the matrix, or its derivative in `name`, if there is one."""
         return None
 
+    def practical_range(self, values: Values) -> float | None:
+        """The distance at which the correlation is 0.1, if it falls steadily with distance."""
+        return None
+
+    def loadings(self, points: Array) -> Any:
+        """The matrix, dense or sparse, that makes each point a weighted sum of the `nodes`."""
+        raise NotImplementedError
+
+    def unpenalised(self, points: Array) -> Mapping[str, Array]:
+        """Named columns, with a value for each point, that the term adds to the fixed effects."""
+        return {}
+
     def describe(self, values: Values) -> list[str]:
         """Phrases that help to read the estimates."""
         return []
@@ -116,17 +138,26 @@ class Kernel(ABC):
 class Stationary(Kernel):
     """A kernel of unit variance everywhere."""
 
+    stationary = True
+
     def diagonal(self, points: Array, values: Values) -> Array:
         return np.ones(len(points))
 
 
-def decay_chain(transition: Array, slope: Array | None = None) -> Chain:
-    """The unit-variance chain with these correlations of neighbours or, given theirs, its slope."""
-    phi = np.r_[0.0, transition]
-    if slope is None:
+class Decaying(Stationary):
+    """On a line, a correlation that multiplies over adjacent lags, and so is Markov."""
+
+    def chain(self, points: Array, values: Values) -> Chain | None:
+        if points.shape[1] > 1:
+            return None
+        phi = np.r_[0.0, self.evaluate(np.diff(points[:, 0]), values)]
         return Chain(phi, (1 - phi) * (1 + phi))
-    slope = np.r_[0.0, slope]
-    return Chain(slope, -2 * phi * slope)
+
+    def chain_derivative(self, points: Array, values: Values, name: str) -> Chain:
+        gaps = np.diff(points[:, 0])
+        phi = self.evaluate(gaps, values)
+        slope = self.derivative(gaps, values, name, phi)
+        return Chain(np.r_[0.0, slope], np.r_[0.0, -2 * phi * slope])
 
 
 def _points(coordinates: ArrayLike) -> Array:

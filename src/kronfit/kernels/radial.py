@@ -11,7 +11,7 @@ from scipy.spatial import KDTree
 from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.errors import InputError
-from kronfit.kernels.base import Chain, Stationary, Values, decay_chain
+from kronfit.kernels.base import Decaying, Stationary, Values
 from kronfit.kernels.parameter import Parameter, Positive, Real
 
 STRETCHES = ("stretch_x", "stretch_xy")
@@ -91,13 +91,12 @@ class Radial(Stationary):
         squared = np.maximum(_quadratic(geometry, metric.real), 1e-300)
         return -0.5 * decline * _quadratic(geometry, metric.imag * 1e30) / squared
 
-    def reach(self, values: Values, correlation: float = 0.1) -> float:
-        """The distance at which the correlation has fallen to `correlation`."""
+    def practical_range(self, values: Values) -> float:
         r = np.geomspace(1e-6, 20, 4000)
-        return values["range"] * float(np.interp(-correlation, -self.profile(r.copy()), r))
+        return values["range"] * float(np.interp(-0.1, -self.profile(r.copy()), r))
 
     def describe(self, values: Values) -> list[str]:
-        phrases = [f"correlation is 0.1 at distance {self.reach(values):.4g}"]
+        phrases = [f"correlation is 0.1 at distance {self.practical_range(values):.4g}"]
         if self.anisotropic:
             x, xy = (values[k] for k in STRETCHES)
             ratio, angle = math.exp(math.hypot(x, xy)), math.degrees(math.atan2(xy, x)) / 2
@@ -120,7 +119,7 @@ def _quadratic(steps: list[Array], metric: Array) -> Array:
     return (metric[0] * dx + 2 * metric[1] * dy) * dx + metric[2] * dy * dy
 
 
-class Exponential(Radial):
+class Exponential(Radial, Decaying):
     """exp(-d / range). Along a single coordinate it is Markov."""
 
     name = "exponential"
@@ -130,16 +129,6 @@ class Exponential(Radial):
 
     def decline(self, r: Array, profile: Array) -> Array:
         return np.multiply(r, profile, out=r)
-
-    def chain(self, points: Array, values: Values) -> Chain | None:
-        if points.shape[1] > 1:
-            return None
-        return decay_chain(self.evaluate(np.diff(points[:, 0]), values))
-
-    def chain_derivative(self, points: Array, values: Values, name: str) -> Chain:
-        gaps = np.diff(points[:, 0])
-        phi = self.evaluate(gaps, values)
-        return decay_chain(phi, self.derivative(gaps, values, name, phi))
 
 
 class Gaussian(Radial):

@@ -1,6 +1,6 @@
 """One named factor of a Kronecker product: its labels, and its factorisations, made once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ from scipy import linalg
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.linalg.blas import eigh, routine
+from kronfit.linalg.symmetric import cholesky_or_none
 from kronfit.text import listed
 
 EPS = float(np.finfo(float).eps)
@@ -47,7 +48,7 @@ class FactorCheck:
         return f"{self.axis}: {', '.join(findings)}"
 
 
-class Factor:
+class NamedFactor:
     """A square matrix. Rank and sign are judged on its correlations, so units do not matter."""
 
     def __init__(self, name: str, matrix: Any, labels: Iterable[Any] | None = None) -> None:
@@ -73,10 +74,8 @@ class Factor:
     def _take_labels(self, frame: Any) -> None:
         unnamed = tuple(range(self.size))
         columns, rows = _keys(frame.columns), _keys(getattr(frame, "index", unnamed))
-        # A table read from a file has text for its header, even where its row labels are numbers.
-        place = {str(label): i for i, label in enumerate(columns)}
-        if len(place) == self.size and set(place) == set(map(str, rows)):
-            self.matrix = self.matrix[:, [place[str(label)] for label in rows]]
+        if (order := column_order(rows, columns)) is not None:
+            self.matrix = self.matrix[:, order]
         elif rows == unnamed:
             rows = columns
         elif columns not in (unnamed, rows):
@@ -141,38 +140,32 @@ class Factor:
                 "Was only one triangle filled in? See check()."
             )
 
-    def _require_semidefinite(self) -> None:
+    @cached_property
+    def _cholesky(self) -> Array | None:
+        self._require_symmetric()
+        scaled = self._correlation()
+        if (lower := cholesky_or_none(scaled)) is not None:
+            # The estimate of the condition number is cheap; only a doubtful one needs eigenvalues.
+            rcond, _ = routine("pocon")(lower, np.abs(scaled).sum(axis=0).max(), uplo="L")
+            if rcond > 100 * self._rounding or self._spectrum[0][0] > 0:
+                return self._scale[:, None] * lower
         if (lowest := self._spectrum[0][0]) < 0:
             raise InputError(
                 f"The factor {self.name!r} is not positive semidefinite (its correlations have "
                 f"the eigenvalue {lowest:.3g}), so it is not a covariance. Correlations that were "
                 "rounded, or estimated pair by pair, often do this."
             )
-
-    @cached_property
-    def _cholesky(self) -> Array | None:
-        self._require_symmetric()
-        scaled = self._correlation()
-        lower, failed = routine("potrf")(scaled, lower=1, clean=1)
-        if not failed:
-            # The estimate of the condition number is cheap; only a doubtful one needs eigenvalues.
-            rcond, _ = routine("pocon")(lower, np.abs(scaled).sum(axis=0).max(), uplo="L")
-            if rcond > 100 * self._rounding or self._spectrum[0][0] > 0:
-                return self._scale[:, None] * lower
-        self._require_semidefinite()
         return None
 
     def cholesky(self) -> Array:
         if self._cholesky is None:
-            raise self._singular()
+            raise SingularError(
+                f"The factor {self.name!r} is singular, so the covariance has no inverse, Cholesky "
+                "factor or density. Two of its levels may coincide, or be perfectly correlated. "
+                "Drop one with select(), or add a nugget to the diagonal. Products and samples "
+                "still work."
+            )
         return self._cholesky
-
-    def _singular(self) -> SingularError:
-        return SingularError(
-            f"The factor {self.name!r} is singular, so the covariance has no inverse, Cholesky "
-            "factor or density. Two of its levels may coincide, or be perfectly correlated. Drop "
-            "one with select(), or add a nugget to the diagonal. Products and samples still work."
-        )
 
     @cached_property
     def root(self) -> Array:
@@ -196,15 +189,15 @@ class Factor:
     def logdet(self) -> float:
         return 2 * float(np.log(np.diag(self.cholesky())).sum())
 
-    def inverse(self) -> "Factor":
+    def inverse(self) -> "NamedFactor":
         inverse = self.solve(np.eye(self.size))
-        return Factor(self.name, (inverse + inverse.T) / 2, self.labels)
+        return NamedFactor(self.name, (inverse + inverse.T) / 2, self.labels)
 
-    def transpose(self) -> "Factor":
+    def transpose(self) -> "NamedFactor":
         return type(self)(self.name, self.matrix.T, self.labels)
 
 
-class TriangularFactor(Factor):
+class TriangularFactor(NamedFactor):
     """A Cholesky factor, its transpose or its inverse: triangular, with a positive diagonal."""
 
     def solve(self, block: Array) -> Array:
@@ -214,8 +207,16 @@ class TriangularFactor(Factor):
     def logdet(self) -> float:
         return float(np.log(np.diag(self.matrix)).sum())
 
-    def inverse(self) -> Factor:
+    def inverse(self) -> NamedFactor:
         return TriangularFactor(self.name, self.solve(np.eye(self.size)), self.labels)
+
+
+def column_order(rows: Sequence[Any], columns: Sequence[Any]) -> list[int] | None:
+    """The order that puts a table's columns as its rows, if they have the same distinct labels."""
+    # A table read from a file has text for its header, even where its row labels are numbers.
+    place = {str(label): i for i, label in enumerate(columns)}
+    same = len(place) == len(columns) == len(rows) and set(place) == set(map(str, rows))
+    return [place[str(label)] for label in rows] if same else None
 
 
 def real_array(values: Any, what: str) -> Array:

@@ -1,53 +1,55 @@
-"""Proofs, from a nearly converged fit, that the maximum exists and that it is or is not unique.
+"""Proofs, from a nearly converged fit, that the maximum exists and is unique.
 
-A small residual alone proves nothing: it also tends to 0 when no maximum is attained. For
-matrices, call a subspace U of the shorter axis *tight* if the samples map it into a subspace
-that fills the same share of the longer axis. A bounded likelihood has a unique maximum exactly
-when no proper subspace is tight. docs/existence.md has the arguments.
+For matrices, a subspace of the shorter axis is *tight* if the samples map it into one that fills
+the same share of the longer axis. A bounded likelihood has a unique maximum exactly when no proper
+subspace is tight (King 1994; Amendola, Kohn, Reichenbach and Seigal 2021). The numerical tests of
+that are our own. A small residual is not one: it also tends to 0 when no maximum is attained.
 """
 
-from collections.abc import Sequence
-from math import gcd, prod
+from math import gcd
 
 import numpy as np
 import scipy.linalg
 
 from kronfit.arrays import Array
-from kronfit.linalg.blas import along, eigh, matmul, routine
-from kronfit.matrix.existence.descent import Descent, conjugate_gradients
-from kronfit.matrix.samples import unfold
-from kronfit.matrix.samples.source import Parts
+from kronfit.linalg import krylov, unfold
+from kronfit.linalg.blas import along, matmul, routine
+from kronfit.linalg.symmetric import cholesky_or_none
+from kronfit.matrix.existence.descent import Descent
+from kronfit.matrix.samples.chunked import Sums
 from kronfit.matrix.samples.whitened import place
 
 RISK = 1e-9  # the chance, over our own random numbers, that the curvature test passes wrongly
-_FLAT = 1e-9
-_MOST_DIMENSIONS = 300
+_PRECISE_ENOUGH = 1e-12  # a residual this small counts as converged, whatever was asked for
 
 
-def slack(descent: Descent, noise: float) -> float:
+def slack(descent: Descent) -> float:
     """What rounding of the data can hide. A zero block filled with noise counts by its square."""
-    return 10 * max(descent.frame.dims) * noise**2 + 1e-15
+    return 10 * max(descent.white.dims) * descent.white.noise**2 + 1e-15
 
 
-def is_bounded(descent: Descent, hidden: float) -> bool:
+def is_bounded(descent: Descent) -> bool:
     """For matrices: a subspace that the samples shrink keeps the residual above gcd / m."""
-    dims = descent.frame.dims
+    dims = descent.white.dims
     if len(dims) != 2 or not descent.exact:
         return False
     # Some unbounded data sit exactly on the bound, so keep well clear of it.
-    return min(dims) ** 0.5 * descent.residual / 2 + hidden < 0.8 * gcd(*dims) / max(dims)
+    return min(dims) ** 0.5 * descent.residual / 2 + slack(descent) < 0.8 * gcd(*dims) / max(dims)
 
 
-def spreads_everywhere(descent: Descent, hidden: float) -> bool:
+def spreads_everywhere(descent: Descent, rounding: float) -> bool:
     """For matrices with a bounded likelihood: prove that no subspace is tight.
 
     A tight subspace splits each whitened sample Z into two blocks, up to the residual. An
     isolated eigenvector of Z'Z then lies in one block, and so do its images under all samples,
     back and forth. If those images have weight in every direction, there is no such split.
     """
-    frame, short, long = descent.frame, descent.moving[0], descent.longest
-    unit = frame.fibres[long]
-    (square,) = frame.add_up(_first_square, short, combine=_first)
+    white, short, long = descent.white, descent.moving[0], descent.longest
+    unit = white.fibres[long]
+    (square,) = white.add_up(  # Z'Z for the first sample that is not zero
+        lambda z: (unfold.gram(np.ascontiguousarray(z[:, 0]), short),),
+        combine=lambda a, b: a if a[0].any() else b,
+    )
     m = len(square)
     values, vectors = scipy.linalg.eigh(square / unit, subset_by_index=(max(m - 5, 0), m - 1))
     gaps = np.diff(values)
@@ -56,129 +58,58 @@ def spreads_everywhere(descent: Descent, hidden: float) -> bool:
     if not isolation[best] > 1e-8 * values[-1]:
         return False
     (error,) = descent.errors
-    leak = max(frame.dims) * (unfold.norm(matmul(error, error)) ** 0.5 + hidden)
-    blur = (2 * values[-1]) ** 0.5 / isolation[best]
+    off_block = max(white.dims) * (unfold.norm(matmul(error, error)) ** 0.5 + rounding)
+    sensitivity = (2 * values[-1]) ** 0.5 / isolation[best]
     factor, source, target = vectors[:, best + 1 : best + 2], short, long
     for steps in range(1, 13):
-        needed = 2 * leak * (blur + steps) ** 2 + 1e-11
+        needed = 2 * off_block * (sensitivity + steps) ** 2 + 1e-11
         if needed > 0.5:
             return False
-        weight = frame.add_up(images, factor, source, target)[0] / frame.fibres[source]
+        weight = white.add_up(images, factor, source, target)[0] / white.fibres[source]
         m = len(weight)
-        if unfold.cholesky(unfold.plus_identity(weight.copy(order="F"), -needed / m)) is not None:
+        if cholesky_or_none(unfold.plus_identity(weight.copy(order="F"), -needed / m)) is not None:
             return True
         root, order, rank, _ = routine("pstrf")(weight, lower=1, tol=1e-12 / m)
         if not rank:
             return False
         source, target = target, source
         # Fewer columns give less weight everywhere, so the proof stands, and they cost less.
-        rank = min(rank, 8 + int(10 * frame.dims[target] / frame.n))
+        rank = min(rank, 8 + int(10 * white.dims[target] / white.n))
         factor = np.empty((m, rank))
         factor[order - 1] = np.tril(root[:, :rank])
     return False
 
 
-def _first(a: Parts, b: Parts) -> Parts:
-    return a if a[0].any() else b
-
-
-def _first_square(z: Array, short: int) -> Parts:
-    return (unfold.gram(np.ascontiguousarray(z[:, 0]), short),)
-
-
-def images(z: Array, factor: Array, source: int, target: int) -> Parts:
+def images(z: Array, factor: Array, source: int, target: int) -> Sums:
     return (unfold.half_gram(along(factor.T, z, place(source, z)), place(target, z)),)
 
 
-def curves_everywhere(descent: Descent, hidden: float, rng: np.random.Generator) -> bool:
+def curves_everywhere(descent: Descent, rounding: float, rng: np.random.Generator) -> bool:
     """For any number of axes: show that the Hessian outweighs the gradient in all directions.
 
-    Along a geodesic the curvature decays no faster than the spread of the direction allows, so
-    above `floor` the objective turns upwards on every ray. Conjugate gradients cannot remove the
-    part of a random vector that lies along an eigenvalue below the floor, and that part is
-    smaller than RISK only with that probability.
+    Along a geodesic the curvature decays no faster than the direction's eigenvalues allow, so
+    above `floor` the objective turns upwards on every ray.
     """
-    dims = descent.frame.dims
-    slope = unfold.norm(descent.pack(descent.errors)) + hidden
+    dims = descent.white.dims
+    slope = unfold.norm(descent.pack(descent.errors)) + rounding
     floor = slope * (2 * sum(dims)) ** 0.5 * (2 + len(dims) ** 0.5) + 1e-13
-    found = conjugate_gradients(
-        descent.hessian, descent.random_tangent(rng), RISK / 10, _patience(dims), floor
-    )
-    return found.residual < RISK * found.survival
+    probe = descent.random_tangent(rng)
+    return krylov.eigenvalues_exceed(descent.hessian, floor, probe, RISK, step_limit(descent))
 
 
-def _patience(dims: Sequence[int]) -> int:
-    return 300 + 40 * max(dims)
+def step_limit(descent: Descent) -> int:
+    """For conjugate gradients on the Hessian, where a proof depends on their convergence."""
+    return 300 + 40 * max(descent.white.dims)
 
 
-def free_direction(descent: Descent, tolerance: float, rng: np.random.Generator) -> Array | None:
-    """A random direction of no curvature, if moving along it leaves the data as they are.
-
-    It has a part along every flat direction, so then all are exact symmetries, the objective
-    curves upwards across them, and there is a whole set of maximisers.
-    """
-    x = descent.random_tangent(rng)
-    size = unfold.norm(x)
-    for _ in range(2):
-        x = (
-            x
-            - conjugate_gradients(
-                descent.hessian,
-                descent.hessian(x),
-                1e-14 * size,
-                _patience(descent.frame.dims),
-                _FLAT,
-            ).x
-        )
-        length = unfold.norm(x)
-        if length < 1e-6:
-            return None
-        if descent.disturbance(x) <= tolerance * max(length, 1.0):
-            return x / length
-    return None
-
-
-def dimension_of_maximisers(
-    descent: Descent, count: int, first: Array, tolerance: float, rng: np.random.Generator
-) -> int | None:
-    """The dimension of the space of free directions, of which `first` is a random one."""
-    dims = descent.frame.dims
-    if max(dims) ** 2 == count * prod(dims):  # a square unfolding: the other factors are free
-        return sum(dims[k] * (dims[k] + 1) // 2 - 1 for k in descent.moving)
-    if len(dims) == 2:
-        return _count_by_blocks(descent, first, tolerance, rng)
-    found = first[None]
-    while len(found) <= _MOST_DIMENSIONS:
-        if (x := free_direction(descent, tolerance, rng)) is None:
-            return None
-        for _ in range(2):
-            x = x - (found @ x) @ found
-        if unfold.norm(x) < 1e-6 + 1e3 * tolerance:
-            return len(found)
-        found = np.vstack([found, x / unfold.norm(x)])
-    return None
-
-
-def _count_by_blocks(
-    descent: Descent, first: Array, tolerance: float, rng: np.random.Generator
-) -> int | None:
-    """The eigenspaces of one free direction are the blocks of the samples. Each has a free scale,
-    and two equivalent blocks can also mix, in 1, 2 or 4 ways (real, complex or quaternion)."""
-    (matrix,) = descent.unpack(first)
-    values, basis = eigh(matrix)
-    blur = max(1e-7, 100 * tolerance)
-    starts = np.r_[0, np.flatnonzero(np.diff(values) > blur) + 1]
-    pairs = np.triu_indices(len(starts), 1)
-    others: list[Array] = []
-    for _ in range(6):
-        if (x := free_direction(descent, tolerance, rng)) is None:
-            return None
-        others.append(matmul(basis.T, matmul(descent.unpack(x)[0], basis)))
-        stack = np.array(others)
-        products = stack[:, None] * stack[None]
-        sums = np.add.reduceat(np.add.reduceat(products, starts, axis=2), starts, axis=3)
-        spectra = np.linalg.eigvalsh(sums[:, :, pairs[0], pairs[1]].transpose(2, 0, 1))
-        ranks = (spectra > 100 * blur**2 + 1e-13 * spectra[:, -1:]).sum(axis=1)
-        if ranks.max(initial=0) < len(others):
-            return len(starts) - 1 + int(ranks.sum())
-    return None
+def is_unique(descent: Descent, bounded: bool, tolerance: float, rng: np.random.Generator) -> bool:
+    """Whether the fit is at a unique maximum, by the cheapest certificate that applies."""
+    noise = descent.white.noise
+    if not (descent.exact and descent.residual <= max(tolerance, 100 * noise, _PRECISE_ENOUGH)):
+        return False
+    if not descent.moving or (bounded and gcd(*descent.white.dims) == 1):
+        return True  # one axis, or coprime lengths: no subspace can be tight
+    rounding = slack(descent)
+    if bounded and spreads_everywhere(descent, rounding):
+        return True
+    return curves_everywhere(descent, rounding, rng)

@@ -1,7 +1,7 @@
-"""The evidence for a negative verdict: a block on which every residual sample vanishes."""
+"""The evidence for a verdict. For a negative one it is a block on which all residuals vanish."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,15 @@ import scipy.linalg
 
 from kronfit.arrays import Array
 from kronfit.errors import InputError
+from kronfit.linalg import unfold
 from kronfit.linalg.blas import along, inner
-from kronfit.matrix.samples import unfold
-from kronfit.matrix.samples.means import Design, design_for
-from kronfit.matrix.samples.residuals import Residuals, residuals_of
-from kronfit.matrix.samples.source import Axes, Parts, read_samples
+from kronfit.matrix.existence.descent import Descent
+from kronfit.matrix.samples.chunked import Axes, Samples, Sums
+from kronfit.matrix.samples.means import design_for
+from kronfit.matrix.samples.residuals import Residuals, residuals_of, swamping
+from kronfit.matrix.samples.source import read_samples
+from kronfit.matrix.theory.verdict import Verdict
+from kronfit.text import plain
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,17 +53,20 @@ class Witness:
             raise InputError(f"The witness does not belong to samples of shape {shape}.")
         design = design_for(mean, samples)
         coefficients = residuals_of(samples, design, "verifying a witness").coefficients
-        block, terms = samples.add_up(_cancellation, design, coefficients, shape, bases)
+
+        def squares(chunk: Array, start: int) -> Sums:
+            block = design.subtract(chunk, start, coefficients).reshape(-1, *shape)
+            terms = np.abs(chunk).reshape(block.shape)
+            for k, basis in bases.items():
+                block, terms = along(basis.T, block, k), along(np.abs(basis.T), terms, k)
+            return inner(block, block), inner(terms, terms)
+
+        block, terms = samples.add_up(squares)
         return (block / terms) ** 0.5 if block else 0.0
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "axes": list(self.axes),
-            "rows": self.rows.tolist(),
-            "columns": self.columns.tolist(),
-            "involved": [indices.tolist() for indices in self.involved],
-            "error": self.error,
-        }
+        names = "axes", "rows", "columns", "involved", "error"
+        return plain({name: getattr(self, name) for name in names})
 
     def dependent_axis(self) -> tuple[int, Array] | None:
         """If the block spans one axis fully: the other (from 0), and its vanishing combinations."""
@@ -92,26 +99,23 @@ class Witness:
         return f"Every residual is zero on the block of {sides[0]} by {sides[1]}."
 
 
-def _cancellation(
-    chunk: Array,
-    start: int,
-    design: Design,
-    coefficients: Array,
-    shape: tuple[int, ...],
-    bases: dict[int, Array],
-) -> Parts:
-    block = design.subtract(chunk, start, coefficients).reshape(-1, *shape)
-    terms = np.abs(chunk).reshape(block.shape)
-    for k, basis in bases.items():
-        block, terms = along(basis.T, block, k), along(np.abs(basis.T), terms, k)
-    return inner(block, block), inner(terms, terms)
+@dataclass(frozen=True)
+class Evidence:
+    """`close` maps an axis to levels that are nearly dependent; `by_shape` means for any data."""
 
+    verdict: Verdict
+    witness: Witness | None = None
+    dimension: int | None = None
+    descent: Descent | None = None
+    by_shape: bool = False
+    close: dict[int, Array] = field(default_factory=dict)
+    reason: str = ""
 
-def _block_squares(z: Array, bases: dict[int, Array]) -> Parts:
-    total = inner(z, z)
-    for k, basis in bases.items():
-        z = along(basis.T, z, k + 1)
-    return inner(z, z), total
+    def unless_swamped(self, samples: Samples) -> "Evidence":
+        """A pattern that holds to rounding says nothing if one entry's rounding hides the rest."""
+        if self.verdict is Verdict.UNIQUE or self.by_shape or not (reason := swamping(samples)):
+            return self
+        return Evidence(Verdict.UNDECIDED, reason=reason)
 
 
 def orthonormal(basis: Array) -> Array:
@@ -125,21 +129,29 @@ def orthonormal(basis: Array) -> Array:
     return result
 
 
+def _block_size(residuals: Residuals, bases: dict[int, Array]) -> float:
+    """The norm of the block, relative to that of the standardised residuals."""
+
+    def squares(z: Array) -> Sums:
+        block = z
+        for k, basis in bases.items():
+            block = along(basis.T, block, k + 1)
+        return inner(block, block), inner(z, z)
+
+    block, total = residuals.add_up(squares)
+    return (block / total) ** 0.5 if block else 0.0
+
+
 def witness_for(residuals: Residuals, bases: dict[int, Array]) -> Witness:
     """A witness from bases in standard units, on one or two of the axes of `residuals.dims`."""
-
-    def error_of(trial: dict[int, Array]) -> float:
-        block, total = residuals.stream().add_up(_block_squares, trial)
-        return (block / total) ** 0.5 if block else 0.0
-
     bases = {k: orthonormal(basis) for k, basis in bases.items()}
-    error = error_of(bases)
+    error = _block_size(residuals, bases)
     for cut in (1e-3, 1e-6, 1e-9):  # drop the rows that only rounding has drawn in
         masks = {k: unfold.row_squares(basis) > cut**2 for k, basis in bases.items()}
         if all(mask.all() for mask in masks.values()):
             break
         trial = {k: orthonormal(basis * masks[k][:, None]) for k, basis in bases.items()}
-        if (trial_error := error_of(trial)) <= 4 * error + 1e-15:
+        if (trial_error := _block_size(residuals, trial)) <= 4 * error + 1e-15:
             bases, error = trial, trial_error
             break
     found = {
@@ -158,26 +170,22 @@ def completed(bases: dict[int, Array], shape: Sequence[int], error: float) -> Wi
     return Witness((a + 1, b + 1), bases[a], bases[b], error)
 
 
-def triangle(z: Array, k: int) -> Parts:
+def triangle(z: Array, k: int) -> Sums:
     return (scipy.linalg.qr(unfold.unfolded(z, k + 1).T, mode="raw")[1],)
 
 
-def stacked(a: Parts, b: Parts) -> Parts:
+def stacked(a: Sums, b: Sums) -> Sums:
     return (scipy.linalg.qr(np.vstack([a[0], b[0]]), mode="raw")[1],)
-
-
-def _last_null_vector(matrix: Array) -> Array:
-    return scipy.linalg.qr(matrix.T, pivoting=True)[0][:, -1:]
 
 
 def dependence(residuals: Residuals, k: int) -> tuple[Witness | None, Array]:
     """Combinations along axis k that vanish to rounding, and the levels that come close to it."""
-    (root,) = residuals.stream().add_up(triangle, k, combine=stacked)
+    (root,) = residuals.add_up(triangle, k, combine=stacked)
     m = residuals.dims[k]
     fibres = residuals.count * residuals.size // m
     if fibres < m:  # any fibres + 1 levels are dependent, and one such combination is proof enough
         basis = np.zeros((m, 1))
-        basis[: fibres + 1] = _last_null_vector(root[:, : fibres + 1])
+        basis[: fibres + 1] = scipy.linalg.qr(root[:, : fibres + 1].T, pivoting=True)[0][:, -1:]
         return witness_for(residuals, {k: basis}), np.zeros(0, int)
     _, values, vectors = scipy.linalg.svd(root)
     values /= values[0] or 1.0
@@ -189,3 +197,16 @@ def dependence(residuals: Residuals, k: int) -> tuple[Witness | None, Array]:
     zero &= np.cumsum(zero & (values <= 0.01 * np.r_[1.0, values[:-1]])) > 0
     close = np.flatnonzero((np.abs(vectors[~zero & (values < 1e-6)]) > 1e-3).any(axis=0))
     return (witness_for(residuals, {k: vectors[zero].T}) if zero.any() else None), close
+
+
+def find_dependence(residuals: Residuals, axes: Iterable[int]) -> Evidence:
+    """Unbounded if the residuals are linearly dependent along one of these axes of `dims`."""
+    close = {}
+    for k in sorted(axes, key=lambda k: residuals.dims[k]):
+        witness, levels = dependence(residuals, k)
+        if len(levels):
+            close[residuals.kept[k]] = levels
+        if witness is not None:
+            by_shape = residuals.count * residuals.size < residuals.dims[k] ** 2
+            return Evidence(Verdict.UNBOUNDED, witness, by_shape=by_shape, close=close)
+    return Evidence(Verdict.UNDECIDED, close=close)

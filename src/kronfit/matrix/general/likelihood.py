@@ -11,32 +11,34 @@ from scipy.special import gammaln
 from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.errors import InputError
+from kronfit.linalg import unfold
 from kronfit.linalg.blas import along
+from kronfit.linalg.symmetric import cholesky_or_none
 from kronfit.matrix.existence.witness import dependence, stacked, triangle
 from kronfit.matrix.general import missing
-from kronfit.matrix.samples import unfold
-from kronfit.matrix.samples.means import Design, design_for
+from kronfit.matrix.samples.chunked import Sums, numeric
+from kronfit.matrix.samples.means import MeanDesign, design_for
 from kronfit.matrix.samples.residuals import check_magnitudes, residuals_of
-from kronfit.matrix.samples.source import Parts, Samples, numeric, read_samples
+from kronfit.matrix.samples.source import read_samples
 
 
-class Terms(NamedTuple):
-    """For each sample its log density; and `pull`, minus the derivative of that in `whitened`.
+class DensityTerms(NamedTuple):
+    """For each sample its log density; and `gradient`, that of its negative in `whitened`.
 
     `scatters` is what missing entries add to the products of the two along each axis.
     """
 
     logpdf: Array
     whitened: Array
-    pull: Array
+    gradient: Array
     scatters: list[Array] | None
 
 
 @dataclass(frozen=True)
-class Law:
+class Density:
     """A zero-mean law whose scale matrix has the inverse Cholesky factor kron(*whiteners).
 
-    With finite `df` it is the matrix t of Gupta and Nagar, whose density is proportional to
+    With finite `df` it is the matrix t of Gupta and Nagar (1999), whose density is proportional to
     det(I + Z Z' / df) ** -((df + m1 + m2 - 1) / 2) for a whitened sample Z.
     """
 
@@ -44,7 +46,7 @@ class Law:
     df: float = inf
 
     @classmethod
-    def of(cls, roots: Sequence[Array], scale: float, df: float = inf) -> "Law":
+    def of(cls, roots: Sequence[Array], scale: float, df: float = inf) -> "Density":
         first, *others = (unfold.lower_inverse(root) for root in roots)
         return cls([first / scale**0.5, *others], df)
 
@@ -56,7 +58,7 @@ class Law:
     def logdet(self) -> float:
         return -2 * prod(self.shape) * sum(np.log(a.diagonal()).mean() for a in self.whiteners)
 
-    def terms(self, residuals: Array) -> Terms:
+    def terms(self, residuals: Array) -> DensityTerms:
         """For flat residuals, whose missing entries are filled in place."""
         size = residuals.shape[1]
         constant, scatters = np.full(len(residuals), self.logdet), None
@@ -67,16 +69,16 @@ class Law:
             constant += logdets
         z = unfold.each_along(self.whiteners, residuals.reshape(-1, *self.shape))
         if self.df < inf:
-            logpdf, pull = _matrix_t(z, self.df)
-            return Terms(logpdf - constant / 2, z, pull, None)
+            logpdf, gradient = _matrix_t(z, self.df)
+            return DensityTerms(logpdf - constant / 2, z, gradient, None)
         squares = unfold.row_squares(z.reshape(-1, size))
-        return Terms(-((size - gaps) * log(2 * pi) + constant + squares) / 2, z, z, scatters)
+        return DensityTerms(-((size - gaps) * log(2 * pi) + constant + squares) / 2, z, z, scatters)
 
 
 def _matrix_t(z: Array, df: float) -> tuple[Array, Array]:
     if z.shape[1] < z.shape[2]:
-        logpdf, pull = _matrix_t(z.mT, df)
-        return logpdf, np.ascontiguousarray(pull.mT)
+        logpdf, gradient = _matrix_t(z.mT, df)
+        return logpdf, np.ascontiguousarray(gradient.mT)
     n, long, short = z.shape
     power, steps = df + long + short - 1, np.arange(short)
     constant = (gammaln((power - steps) / 2) - gammaln((power - long - steps) / 2)).sum()
@@ -86,14 +88,6 @@ def _matrix_t(z: Array, df: float) -> tuple[Array, Array]:
     logpdf = constant - long * short / 2 * log(pi * df)
     logpdf = logpdf - power * np.log(np.abs(r.diagonal(0, 1, 2))).sum(axis=1)
     return logpdf, q[:, :long] @ q[:, long:].mT * (power / df**0.5)
-
-
-def _total(chunk: Array, start: int, design: Design, coefficients: Array, law: Law) -> Parts:
-    return (law.terms(design.subtract(chunk, start, coefficients)).logpdf.sum(),)
-
-
-def total_loglik(samples: Samples, design: Design, coefficients: Array, law: Law) -> float:
-    return float(samples.add_up(_total, design, coefficients, law)[0])
 
 
 def _roots(factors: Sequence[Any], shape: tuple[int, ...]) -> list[Any]:
@@ -107,7 +101,7 @@ def _roots(factors: Sequence[Any], shape: tuple[int, ...]) -> list[Any]:
         matrix = np.asarray(numeric(factor, f"Factor {k}"), dtype=float)
         if matrix.shape != (m, m) or not np.isfinite(matrix).all():
             raise InputError(f"Factor {k} must be a finite {m} x {m} matrix.")
-        roots.append(unfold.cholesky(matrix))
+        roots.append(cholesky_or_none(matrix))
         sizes = np.sqrt(np.abs(matrix.diagonal()))
         if roots[-1] is None or (np.abs(matrix - matrix.T) > 1e-8 * np.outer(sizes, sizes)).any():
             raise InputError(f"Factor {k} must be symmetric and positive definite.")
@@ -142,7 +136,7 @@ def log_likelihood(
     if df is not None:
         check_matrix_t(shape)
     freedom = inf if df is None or df == inf else number("df", df, 0, inf)
-    law = Law.of(roots, number("variance", variance, 0, inf), freedom)
+    law = Density.of(roots, number("variance", variance, 0, inf), freedom)
     check_magnitudes(samples)
     if isinstance(mean, str) and mean == "zero":
         mean = 0.0
@@ -151,24 +145,19 @@ def log_likelihood(
         if design.tied or freedom < inf:
             raise InputError("For this model, give the mean as an array.")
         known = residuals_of(samples, design, "a mean that is not given as an array").coefficients
-        return total_loglik(samples, design, known, law)
-    given = np.asarray(numeric(mean, "mean"), dtype=float)
-    try:
-        known = np.broadcast_to(given, shape).reshape(1, -1)
-    except ValueError:
-        raise InputError(f"mean has shape {given.shape}, and a sample has {shape}.") from None
-    if not np.isfinite(known).all():
-        raise InputError("mean must be finite.")
-    return total_loglik(samples, Design("free", 1), known, law)
+    else:
+        design, given = MeanDesign("free", 1), np.asarray(numeric(mean, "mean"), dtype=float)
+        try:
+            known = np.broadcast_to(given, shape).reshape(1, -1)
+        except ValueError:
+            raise InputError(f"mean has shape {given.shape}, and a sample has {shape}.") from None
+        if not np.isfinite(known).all():
+            raise InputError("mean must be finite.")
 
+    def total(chunk: Array, start: int) -> Sums:
+        return (law.terms(design.subtract(chunk, start, known)).logpdf.sum(),)
 
-def _whitened_triangle(
-    chunk: Array, start: int, design: Design, coefficients: Array, law: Law, k: int
-) -> Parts:
-    z = design.subtract(chunk, start, coefficients).reshape(-1, *law.shape)
-    for j, whitener in enumerate(law.whiteners):
-        z = z if j == k else along(whitener, z, j + 1)
-    return triangle(z, k)
+    return float(samples.add_up(total)[0])
 
 
 def profile_log_likelihood(
@@ -191,9 +180,15 @@ def profile_log_likelihood(
     if k in residuals.kept and dependence(residuals, residuals.kept.index(k))[0] is not None:
         return inf
     roots[k] = np.eye(shape[k])
-    law, entries = Law.of(roots, 1.0), samples.n * residuals.size
-    (root,) = samples.add_up(
-        _whitened_triangle, design, residuals.coefficients, law, k, combine=stacked
-    )
+    law, entries = Density.of(roots, 1.0), samples.n * residuals.size
+    coefficients = residuals.coefficients
+
+    def whitened_triangle(chunk: Array, start: int) -> Sums:
+        z = design.subtract(chunk, start, coefficients).reshape(-1, *shape)
+        for j, whitener in enumerate(law.whiteners):
+            z = z if j == k else along(whitener, z, j + 1)
+        return triangle(z, k)
+
+    (root,) = samples.add_up(whitened_triangle, combine=stacked)
     level = 2 * float(np.log(np.abs(root.diagonal())).mean()) - log(entries / shape[k])
     return -entries / 2 * (log(2 * pi) + 1 + level + law.logdet / residuals.size)

@@ -7,24 +7,25 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.special import chdtrc
 
 from kronfit.arguments import one_of, whole_number
 from kronfit.arrays import Array, Seed
 from kronfit.errors import InputError
 from kronfit.matrix.general.factors import parameter_count
 from kronfit.matrix.hypothesis import projection
-from kronfit.matrix.hypothesis.data import Data, read_data
+from kronfit.matrix.hypothesis.batch_fit import fit
 from kronfit.matrix.hypothesis.departure import TERMS, Departure, measure
-from kronfit.matrix.hypothesis.engine import core_statistic, fit
-from kronfit.matrix.hypothesis.montecarlo import MonteCarloTest, compress
-from kronfit.matrix.hypothesis.structures import UNSTRUCTURED
-from kronfit.matrix.hypothesis.subsets import Blocks, NoTestError, Shape, by, largest_blocks
+from kronfit.matrix.hypothesis.montecarlo import MonteCarloTest, Simulation, chi_square, compress
+from kronfit.matrix.hypothesis.patterns import UNSTRUCTURED
+from kronfit.matrix.hypothesis.replicates import Replicates, read_data
+from kronfit.matrix.hypothesis.subsets import Blocks, NoTestError, Shape, largest_blocks
+from kronfit.matrix.theory.thresholds import by
 from kronfit.results import TestResult, check_simulations
 from kronfit.text import option
 
 METHODS = ("auto", "lrt", "core", "projection", "lrt-chi2", "projection-chi2")
 NULL = "the covariance is separable"
+LARGE_N = "many independent normal samples{}; otherwise it rejects far too often"
 NORMAL = "independent normal samples; with heavy tails it rejects far too often"
 TITLES = {
     "lrt": "Likelihood-ratio test of separability",
@@ -59,18 +60,21 @@ def test_separability(
     gives it. `Y`, `mean`, `sample`, `axes` and `value` are as in `mle`.
     """
     one_of("method", method, METHODS)
-    check_simulations(simulations)
-    data = _read(Y, mean, sample, axes, value)
+    simulation = Simulation(check_simulations(simulations), rng, workers)
+    data = read_data(Y, mean, sample, axes, value)
+    require_axes(data.shape)
     if components is not None and method == "auto":
         method = "projection"
     if method == "auto":
         method = default_method(data.shape, data.dof)
     if method.startswith("projection"):
-        result = projection_test(data, method, components, simulations, rng, workers)
+        result = projection_test(data, method, components, simulation)
     elif components is not None:
-        raise InputError(f"components= belongs to the projection test, not to {method!r}.")
+        raise InputError(
+            f"{option('components')} belongs to the projection test, not to {method!r}."
+        )
     else:
-        result = _normal_test(data, method, simulations, rng, workers)
+        result = _normal_test(data, method, simulation)
     departure = measure(data.contrasts())
     return replace(
         result,
@@ -93,14 +97,9 @@ def separability_departure(
 ) -> Departure:
     """The share of the sample covariance that the nearest Kronecker product, and each further
     term, explains. It needs no MLE, and depends on the units of the rows and columns."""
-    data = _read(Y, mean, sample, axes, value)
-    return measure(data.contrasts(), whole_number("terms", terms))
-
-
-def _read(*arguments: Any) -> Data:
-    data = read_data(*arguments)
+    data = read_data(Y, mean, sample, axes, value)
     require_axes(data.shape)
-    return data
+    return measure(data.contrasts(), whole_number("terms", terms))
 
 
 def require_axes(shape: Shape) -> None:
@@ -129,7 +128,7 @@ def bootstrap_from(components: Shape) -> int:
 
 
 def projection_test(
-    data: Data, method: str, components: Any, simulations: int, rng: Seed, workers: int | None
+    data: Replicates, method: str, components: Any, simulation: Simulation
 ) -> TestResult:
     counts = projection.checked_components(components, data.shape)
     words: dict[str, Any] = {"null": NULL, "details": {"components": counts}}
@@ -141,18 +140,17 @@ def projection_test(
         observed = projection.observe(residuals, counts, balanced)
         words["notes"] = ("A few levels held all the variance, so the levels were standardised.",)
     if method == "projection-chi2":
-        needs = ", and factors with well separated leading eigenvalues"
-        return _chi_square(observed, math.prod(counts), title, needs, **words)
+        needs = LARGE_N.format(", and factors with well separated leading eigenvalues")
+        return chi_square(observed, math.prod(counts), title, assumptions=needs, **words)
     if data.dof < (least := bootstrap_from(counts)):
         raise NoTestError(
             f"With {by(counts)} components the bootstrap can be trusted from {least} residual "
             f"degrees of freedom, and there are {data.dof}. Leave out {option('method')} and "
-            f"{option('components')} to "
-            "get a test that is valid at this n."
+            f"{option('components')} to get a test that is valid at this n."
         )
     return TestResult.from_simulations(
         observed,
-        projection.bootstrap(residuals, data.basis, counts, simulations, rng, workers),
+        projection.bootstrap(residuals, data.basis, counts, simulation),
         method=f"{title}, empirical bootstrap",
         assumptions="independent, identically distributed errors with finite fourth moments. It "
         "is conservative, and sees only departures along the leading components",
@@ -173,9 +171,7 @@ def exact_test(method: str, shape: Shape, n: int, dof: int) -> MonteCarloTest:
     return MonteCarloTest(partial(_ratio, n), Blocks(shape, shape), dof)
 
 
-def _normal_test(
-    data: Data, method: str, simulations: int, rng: Seed, workers: int | None
-) -> TestResult:
+def _normal_test(data: Replicates, method: str, simulation: Simulation) -> TestResult:
     kind = method.removesuffix("-chi2")
     data = data.screened(lambda data: exact_test(kind, data.shape, data.n, data.dof).blocks)
     test, notes = exact_test(kind, data.shape, data.n, data.dof), data.notes
@@ -189,26 +185,16 @@ def _normal_test(
     else:
         observed = test.observe(samples)
     if df is not None and method != kind:
-        return _chi_square(observed, df, TITLES[kind], null=NULL, notes=notes)
+        title, needs = TITLES[kind], LARGE_N.format("")
+        return chi_square(observed, df, title, null=NULL, assumptions=needs, notes=notes)
     return test.result(
         observed,
-        test.null_law(simulations, rng, workers),
+        test.null_law(simulation),
         notes,
         method=f"{TITLES[kind]}, exact Monte Carlo",
         null=NULL,
         assumptions=NORMAL,
         df=df,
-    )
-
-
-def _chi_square(observed: float, df: int, title: str, needs: str = "", **words: Any) -> TestResult:
-    return TestResult(
-        observed,
-        float(chdtrc(df, observed)),
-        f"{title}, chi-square approximation",
-        assumptions=f"many independent normal samples{needs}; otherwise it rejects far too often",
-        df=df,
-        **words,
     )
 
 
@@ -220,20 +206,30 @@ def _df(shape: Shape) -> int:
 def _singular(samples: Array) -> bool:
     """Judged after whitening by the Kronecker MLE, which takes out the factors' conditioning."""
     structures = [UNSTRUCTURED] * (samples.ndim - 1)
-    white = (
-        fit(samples[None], structures, 0.0, castle=False).white()[0].reshape(-1, samples[0].size)
-    )
+    white = fit(samples[None], structures, 0.0, castle=False).white().reshape(len(samples), -1)
     return bool(np.linalg.matrix_rank(white, rtol=1e-11) < len(white))
 
 
 def _ratio(n: int, batch: Array, accuracy: float) -> Array:
     count, cells, *shape = batch.shape  # one stand-in sample a cell
     tolerance = accuracy * math.sqrt(2 * _df(tuple(shape))) / (n * cells)
-    separable = fit(batch, [UNSTRUCTURED] * len(shape), tolerance).level
-    free = fit(batch.reshape(count, cells, cells), [UNSTRUCTURED], tolerance).level
+    separable = fit(batch, [UNSTRUCTURED] * len(shape), tolerance).logdet
+    free = fit(batch.reshape(count, cells, cells), [UNSTRUCTURED], tolerance).logdet
     return n * cells * np.maximum(separable - free, 0)
 
 
 def _core(batch: Array, accuracy: float) -> Array:
-    # This statistic is not stationary at the MLE: its error is the root of the level's.
-    return core_statistic(batch, accuracy**2 / batch[0].size)
+    """tr(C^2) / cells - 1, for the sample covariance C of data whitened by the Kronecker MLE.
+
+    C has the spectrum of the samples' Gram matrix. Castling only multiplies that matrix's
+    departure from a multiple of the identity, by `contraction`. Sung and Hoff (2025) test
+    separability by this spectrum.
+    """
+    count, samples, *shape = batch.shape
+    # This statistic is not stationary at the MLE: its error is the root of the log-determinant's.
+    fitted = fit(batch, [UNSTRUCTURED] * len(shape), accuracy**2 / batch[0].size)
+    rows = fitted.white().reshape(count, samples, -1)
+    gram = rows @ rows.mT
+    excess = np.einsum("bij,bij->b", gram, gram) / np.einsum("bii->b", gram) ** 2 - 1 / samples
+    value = math.prod(shape) * (1 / samples + fitted.contraction**2 * excess) - 1
+    return np.where(np.isfinite(fitted.logdet), value, np.nan)

@@ -1,4 +1,7 @@
-"""The largest blocks of a sample on which a likelihood is bounded. Chosen from the shape alone."""
+"""The largest blocks of a sample on which a likelihood is bounded, chosen from the shape alone.
+
+Drton, Kuriki and Hoff (2021) propose testing on subsets. The way of combining them is our own.
+"""
 
 import heapq
 import math
@@ -11,9 +14,9 @@ import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.errors import KronfitError
-from kronfit.matrix.hypothesis.engine import castlings, one_structured
-from kronfit.matrix.hypothesis.structures import IDENTITY, UNSTRUCTURED
-from kronfit.matrix.theory.thresholds import zero_mean_verdict
+from kronfit.matrix.hypothesis.batch_fit import castling_axes, one_structured
+from kronfit.matrix.hypothesis.patterns import IDENTITY, UNSTRUCTURED
+from kronfit.matrix.theory.thresholds import by, castlings, zero_mean_verdict
 from kronfit.matrix.theory.verdict import Verdict
 
 Shape = tuple[int, ...]
@@ -34,6 +37,10 @@ class Blocks:
     shape: Shape
     block: Shape
     pooled: int | None = None
+
+    @property
+    def whole(self) -> bool:
+        return self.block == self.shape
 
     def windows(self, axis: int) -> list[slice]:
         whole, size = self.shape[axis], self.block[axis]
@@ -60,7 +67,7 @@ class Blocks:
         return tuple(self.shape[k] if k == self.pooled else m for k, m in enumerate(self.block))
 
     def notes(self) -> tuple[str, ...]:
-        if self.block == self.shape:
+        if self.whole:
             return ()
         count, groups = len(self.every()), len(self.groups)
         ways = []
@@ -78,10 +85,6 @@ class Blocks:
         )
 
 
-def by(shape: Sequence[int]) -> str:
-    return " x ".join(map(str, shape))
-
-
 def bounded(shape: Sequence[int], dof: int) -> bool:
     return zero_mean_verdict(shape, dof) is not Verdict.UNBOUNDED
 
@@ -94,7 +97,9 @@ def informative(shape: Shape, dof: int, axis: int | None) -> bool:
         structures = [UNSTRUCTURED] * len(shape)
     else:
         structures = one_structured(len(shape), axis, IDENTITY)
-    return all(size < vectors for _, size, vectors in castlings(shape, dof, structures))
+    return all(
+        size < vectors for _, size, vectors in castlings(shape, dof, castling_axes(structures))
+    )
 
 
 def largest_blocks(shape: Shape, dof: int, axis: int | None = None) -> Blocks:

@@ -6,14 +6,11 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from kronfit.matrix.existence.judge import Finding, loglik_of
-from kronfit.matrix.existence.witness import Witness
-from kronfit.matrix.general.fitting import Data
-from kronfit.matrix.theory.thresholds import sample_size, steps_defined_from
+from kronfit.matrix.existence.witness import Evidence, Witness
+from kronfit.matrix.general.fitting import Problem
+from kronfit.matrix.theory.thresholds import by, sample_size, steps_defined_from
 from kronfit.matrix.theory.verdict import Verdict
-from kronfit.text import option
-
-_SOUND = (Verdict.UNIQUE, Verdict.LOCAL, Verdict.PENALISED)
+from kronfit.text import option, plain
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,28 +30,19 @@ class Diagnosis:
             lines += ["What would help:", *(f"  - {line}" for line in self.advice)]
         return "\n".join(lines)
 
-    def __repr__(self) -> str:
-        return str(self)
+    __repr__ = __str__
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "verdict": str(self.verdict),
-            "witness": self.witness and self.witness.to_dict(),
-            "dimension": self.dimension,
-            "loglik": self.loglik,
-            "reasons": list(self.reasons),
-            "advice": list(self.advice),
-        }
+        witness = self.witness and self.witness.to_dict()
+        return plain({**vars(self), "verdict": str(self.verdict), "witness": witness})
 
 
-def explain(
-    found: Finding, data: Data, structure: tuple[str, ...], loglik: float | None = None
-) -> Diagnosis:
-    if found.verdict in (Verdict.UNIQUE, Verdict.NONUNIQUE):
+def explain(found: Evidence, data: Problem) -> Diagnosis:
+    """Why there is no estimate, and what would help."""
+    loglik, structure = None, data.structure
+    if found.verdict is Verdict.NONUNIQUE:
         assert data.residuals is not None and found.descent is not None
-        loglik = loglik_of(data.residuals, found.descent.objective)
-    if found.verdict in _SOUND:
-        return Diagnosis(found.verdict, None, found.dimension, loglik, (), ())
+        loglik = data.residuals.loglik(found.descent.objective)
     axes, n = data.samples.axes, data.samples.n
     lost = 0 if data.design.tied else data.design.rank
     free = [k for k, name in enumerate(structure) if name == "unstructured" and axes.shape[k] > 1]
@@ -63,7 +51,7 @@ def explain(
     if found.by_shape:
         whose = "any data" if found.verdict is Verdict.UNBOUNDED else "almost all data"
         reasons.append(
-            f"That is so for {whose} of shape {' x '.join(map(str, axes.shape))} with n = {n}"
+            f"That is so for {whose} of shape {by(axes.shape)} with n = {n}"
             + (f", of which the mean uses up {lost}." if lost else ".")
         )
         if found.verdict is Verdict.UNBOUNDED and n - lost >= steps_defined_from(axes.shape):
@@ -96,7 +84,7 @@ def explain(
     )
 
 
-def _levels_to_drop(witness: Witness, data: Data) -> list[str]:
+def _levels_to_drop(witness: Witness, data: Problem) -> list[str]:
     if (dependent := witness.dependent_axis()) is None:
         return []
     k, basis = dependent

@@ -4,9 +4,7 @@ In whitened coordinates the factors and the scale are orthogonal, and a factor i
 a covariance matrix from as many vectors as there are fibres along its axis.
 """
 
-from dataclasses import dataclass
 from math import exp, inf, nan, prod
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -15,32 +13,25 @@ from scipy.special import ndtri
 from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.linalg.blas import inner, matmul
-from kronfit.matrix.general.factors import FREE_VARIANCES, KERNELS, Parametric, positions
+from kronfit.matrix.general.factors import FREE_VARIANCES, KERNELS, KernelFactor, positions
+from kronfit.matrix.results.record import EstimateRecord
 from kronfit.matrix.theory.verdict import Verdict
 
-if TYPE_CHECKING:
-    from kronfit.matrix.results.estimate import Estimate
 
-
-@dataclass(frozen=True)
 class _Axis:
     """`fibres` is the effective number behind each entry of the factor, or NaN if unknown."""
 
-    factor: Array
-    fibres: Array
-    kernel: Parametric | None
-    structure: str
-
-    @classmethod
-    def of(cls, fit: "Estimate", k: int) -> "_Axis":
-        m, name = fit.shape[k], fit.structure[k]
+    def __init__(self, fit: EstimateRecord, k: int) -> None:
+        m, self.root, self.structure = fit.shape[k], fit.roots[k], fit.structure[k]
+        self.factor = matmul(self.root, self.root.T)
         shares = np.ones((m, m)) if fit.observed is None else fit.observed[k]
-        fibres = _entries(fit) / (m * fit.inflation[k]) * np.where(shares > 0, shares, nan)
-        kernel = None
-        if name in KERNELS:
-            kernel = Parametric(name, positions(fit.axes, k, name))
-            kernel = Parametric(name, kernel.points, kernel.parameter.scale.working(fit.rho[k]))
-        return cls(matmul(fit.roots[k], fit.roots[k].T), fibres, kernel, name)
+        self.fibres = _entries(fit) / (m * fit.inflation[k]) * np.where(shares > 0, shares, nan)
+        self.kernel = None
+        if (name := self.structure) in KERNELS:
+            start = KernelFactor(name, positions(fit.axes, k, name))
+            self.kernel = KernelFactor(
+                name, start.points, start.parameter.scale.working(fit.rho[k])
+            )
 
     @property
     def rho_se(self) -> float:
@@ -66,9 +57,9 @@ class _Axis:
         counts = np.sqrt(self.fibres.diagonal())
         return 2 * factor**2 / np.outer(counts, counts)
 
-    def size_variance(self, root: Array) -> float:
+    def size_variance(self) -> float:
         """What this factor adds to the variance of the logarithm of the overall variance."""
-        m = len(self.factor)
+        m, root = len(self.factor), self.root
         if self.kernel is not None:
             return (inner(matmul(root.T, root), self.kernel.direction) / m * self.rho_se) ** 2
         if self.structure not in FREE_VARIANCES:
@@ -76,16 +67,16 @@ class _Axis:
         return max(self._joint().sum() / m**2 - 2 / (m * self.fibres.diagonal().mean()), 0.0)
 
 
-def _freedom(fit: "Estimate") -> float:
+def _freedom(fit: EstimateRecord) -> float:
     """The residual degrees of freedom of one cell, per share of its entries that is observed."""
     return fit.n - fit.mean_parameters / (prod(fit.shape) * _seen(fit))
 
 
-def _seen(fit: "Estimate") -> float:
+def _seen(fit: EstimateRecord) -> float:
     return 1 - fit.n_missing / (fit.n * prod(fit.shape))
 
 
-def _entries(fit: "Estimate") -> float:
+def _entries(fit: EstimateRecord) -> float:
     sound = fit.verdict in (Verdict.UNIQUE, Verdict.LOCAL) and _freedom(fit) > 0
     return _freedom(fit) * prod(fit.shape) if sound else nan
 
@@ -94,7 +85,7 @@ def _quantile(level: float) -> float:
     return float(ndtri((1 + number("level", level, 0, 1)) / 2))
 
 
-def parameters(fit: "Estimate", level: float) -> pd.DataFrame:
+def parameters(fit: EstimateRecord, level: float) -> pd.DataFrame:
     z = _quantile(level)
     rows: list[tuple[object, ...]] = []
 
@@ -102,9 +93,9 @@ def parameters(fit: "Estimate", level: float) -> pd.DataFrame:
         width = exp(min(z * log_se, 700.0))
         rows.append((term, name, value, value * log_se, value * bias / width, value * bias * width))
 
-    axes = [_Axis.of(fit, k) for k in range(len(fit.shape))]
-    spread = 2 * fit.inflation[-1] / (_entries(fit) * _seen(fit))
-    spread += sum(axis.size_variance(root) for axis, root in zip(axes, fit.roots, strict=True))
+    axes = [_Axis(fit, k) for k in range(len(fit.shape))]
+    log_variance = 2 * fit.inflation[-1] / (_entries(fit) * _seen(fit))
+    log_variance += sum(axis.size_variance() for axis in axes)
     name, value, slope = "variance", fit.variance, fit.scale_slope
     if fit.df <= 2:
         name, value = "scale", fit.scale
@@ -112,7 +103,7 @@ def parameters(fit: "Estimate", level: float) -> pd.DataFrame:
         slope -= 2 / (fit.df - 2)
     # The MLE divides by n; with many cells that bias is far larger than the standard error.
     bias = fit.n / _freedom(fit) if _freedom(fit) > 0 else nan
-    positive("overall", name, value, (spread + slope**2 * fit.df_variance) ** 0.5, bias)
+    positive("overall", name, value, (log_variance + slope**2 * fit.df_variance) ** 0.5, bias)
     if fit.df_variance:
         positive("overall", "df", fit.df, fit.df_variance**0.5 if _entries(fit) > 0 else nan)
     for k, axis in enumerate(axes):
@@ -129,8 +120,8 @@ def parameters(fit: "Estimate", level: float) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["term", "parameter", "estimate", "se", "lower", "upper"])
 
 
-def correlations(fit: "Estimate", k: int, level: float) -> pd.DataFrame:
-    axis, z = _Axis.of(fit, k), _quantile(level)
+def correlations(fit: EstimateRecord, k: int, level: float) -> pd.DataFrame:
+    axis, z = _Axis(fit, k), _quantile(level)
     sizes = np.sqrt(axis.factor.diagonal())
     i, j = np.triu_indices(len(sizes), 1)
     r = np.clip(axis.factor[i, j] / (sizes[i] * sizes[j]), -1 + 1e-16, 1 - 1e-16)

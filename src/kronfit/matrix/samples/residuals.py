@@ -1,9 +1,8 @@
 """The samples with their mean removed exactly and their units divided out."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import cached_property
-from math import prod
+from math import log, pi, prod
 from typing import Any
 
 import numpy as np
@@ -12,31 +11,16 @@ import scipy.linalg
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
+from kronfit.linalg import unfold
 from kronfit.linalg.blas import matmul, outer, routine
-from kronfit.matrix.samples import unfold
-from kronfit.matrix.samples.balance import balance
-from kronfit.matrix.samples.means import Design, design_for
-from kronfit.matrix.samples.source import Combine, Parts, Samples, add, read_samples
+from kronfit.linalg.symmetric import cholesky_or_none
+from kronfit.matrix.samples.chunked import Combine, Samples, Sums, add
+from kronfit.matrix.samples.means import MeanDesign
+from kronfit.matrix.samples.units import balance
+from kronfit.matrix.theory.thresholds import sample_size, zero_mean_verdict
 
 LARGEST = 1e140  # squares, and their ratios to the smallest, must stay within a double
 _SCATTER_UP_TO = 1024
-
-
-@dataclass(frozen=True)
-class Centring:
-    """Turns a chunk into independent zero-mean samples. The first `lost` samples are used up."""
-
-    design: Design
-    coefficients: Array
-    lost: int
-    scale: Array | None = None
-
-    def __call__(self, chunk: Array, start: int) -> Array:
-        skip = max(self.lost - start, 0)
-        z = self.design.subtract(chunk[skip:], start + skip, self.coefficients)
-        if self.scale is not None:
-            z *= self.scale
-        return z
 
 
 class Residuals:
@@ -47,16 +31,34 @@ class Residuals:
     Axes of length 1 are left out: `dims` has the others, and `kept` their positions.
     """
 
-    def __init__(self, samples: Samples, design: Design, coefficients: Array) -> None:
+    def __init__(
+        self, samples: Samples, design: MeanDesign, coefficients: Array, rounding: float = 0.0
+    ) -> None:
         self.samples, self.design, self.coefficients = samples, design, coefficients
         shape = samples.axes.shape
         self.kept = tuple(k for k, m in enumerate(shape) if m > 1) or (0,)
         self.dims = tuple(shape[k] for k in self.kept)
         self.size = prod(shape)
-        self.rounding = samples.rounding
+        self.rounding = rounding or samples.rounding
         lost = 0 if design.tied else design.rank
         self.count = samples.n - lost
-        self._raw = Centring(design, _rotated(samples, design, coefficients, lost), lost)
+        self.generic_verdict = zero_mean_verdict(self.dims, self.count)
+        self._rotated = _rotated(samples, design, coefficients, lost)
+
+    def _pass(
+        self, function: Callable[..., Sums], scale: Array | None, combine: Combine = add
+    ) -> Sums:
+        """Combine `function(z, start)` over flat chunks z of the residuals, times `scale`."""
+        design, coefficients, lost = self.design, self._rotated, self.samples.n - self.count
+
+        def task(chunk: Array, start: int) -> Sums:  # without `self`, which holds the samples
+            skip = max(lost - start, 0)  # the mean uses up the first samples
+            z = design.subtract(chunk[skip:], start + skip, coefficients)
+            if scale is not None:
+                z *= scale
+            return function(z, start)
+
+        return self.samples.add_up(task, combine=combine)
 
     @cached_property
     def _moments(self) -> tuple[Array, Array | None]:
@@ -65,7 +67,7 @@ class Residuals:
         most = _SCATTER_UP_TO if large else min(10 * sum(self.dims), _SCATTER_UP_TO)
         whole = self.size <= most and self.count >= 2 * self.size
         with np.errstate(all="ignore"):
-            (sums,) = self.samples.add_up(_squares, self._raw, whole)
+            (sums,) = self._pass(lambda z, _: _squares(_filled(z), whole), None)
             variances = (sums.diagonal() if whole else sums) / self.samples.n
             if not (variances.min() > LARGEST**-2 and (variances + self._level).max() < LARGEST**2):
                 check_magnitudes(self.samples)
@@ -87,27 +89,33 @@ class Residuals:
         return balance(self.variances)
 
     @cached_property
-    def _centring(self) -> Centring:
-        scale = outer(self.scales) * (self.variances > 0)
-        return replace(self._raw, scale=scale.ravel())
+    def _scale(self) -> Array:
+        return (outer(self.scales) * (self.variances > 0)).ravel()
 
     @cached_property
     def offsets(self) -> Array:
         """The squared mean of each cell in standard units: its rounding stays in the residuals."""
-        return (self._level * self._centring.scale**2).reshape(self.dims)  # type: ignore[operator]
+        return (self._level * self._scale**2).reshape(self.dims)
 
-    def stream(self) -> "Stream":
-        return Stream(self.samples, self._centring, self.dims)
+    def loglik(self, logdet: Any) -> Any:
+        """The profile log-likelihood, from the log-determinant per cell in standard units."""
+        units = -2 * sum(float(np.log(scale).mean()) for scale in self.scales)
+        return -self.samples.n * self.size / 2 * (log(2 * pi) + 1 + logdet + units)
+
+    def add_up(self, function: Callable[..., Sums], *args: Any, combine: Combine = add) -> Sums:
+        """Combine `function(z, *args)` over standardised chunks z of shape (samples, *dims)."""
+        shape = (-1, *self.dims)
+        return self._pass(
+            lambda z, _: function(_filled(z).reshape(shape), *args), self._scale, combine
+        )
 
     def condensed(self) -> Array | None:
         """As many samples as cells with the same scatter, if that loses no accuracy."""
-        scatter, scale = self._moments[1], self._centring.scale
-        if scatter is None or scale is None:
+        if (scatter := self._moments[1]) is None:
             return None
-        scatter = scatter * scale
-        scatter *= scale[:, None]
-        root = unfold.cholesky(scatter)
-        if root is None:
+        scatter = scatter * self._scale
+        scatter *= self._scale[:, None]
+        if (root := cholesky_or_none(scatter)) is None:
             return None
         half = np.abs(scatter, out=scatter)  # only the lower triangle is filled
         size = (half.sum(axis=0) + half.sum(axis=1) - half.diagonal()).max()
@@ -118,41 +126,21 @@ class Residuals:
     def gathered(self, standard: bool = True) -> Array:
         """All the residual samples in one array, in standard units or in the user's."""
         require_memory(16 * self.count * self.size, "Holding the samples", "Use fewer samples.")
-        (parts,) = self.samples.add_up(_listed, self._centring if standard else self._raw)
+        (parts,) = self._pass(lambda z, _: ([z],), self._scale if standard else None)
         return np.concatenate(parts).reshape(-1, *self.dims)
 
-    def sketch(self, count: int, seed: int) -> Array:
-        """At most `count` random combinations, which vanish on a block only if all samples do."""
+    def sketch(self, rng: np.random.Generator) -> Array:
+        """A few random combinations, which vanish on a block only if all samples do."""
+        count, seed = sample_size(self.dims, "zero").unique + 8, int(rng.integers(2**63))
         if self.count <= count:
             return self.gathered()
-        (mixed,) = self.samples.add_up(_mixed, self._centring, count, seed)
+
+        def mix(z: Array, start: int) -> Sums:
+            weights = np.random.default_rng([seed, start]).standard_normal((count, len(z)))
+            return (matmul(weights, z),)
+
+        (mixed,) = self._pass(mix, self._scale)
         return mixed.reshape(-1, *self.dims) / np.sqrt(self.count)
-
-
-@dataclass(frozen=True)
-class Stream:
-    """Passes over the standardised residuals, which are made afresh for each chunk."""
-
-    samples: Samples
-    centring: Centring
-    dims: tuple[int, ...]
-
-    def add_up(self, function: Callable[..., Parts], *args: Any, combine: Combine = add) -> Parts:
-        """Combine `function(z, *args)` over arrays z of shape (samples, *dims)."""
-        return self.samples.add_up(
-            _on_residuals, self.centring, self.dims, function, args, combine=combine
-        )
-
-
-def _on_residuals(
-    chunk: Array,
-    start: int,
-    centring: Centring,
-    dims: tuple[int, ...],
-    function: Callable[..., Parts],
-    args: Parts,
-) -> Parts:
-    return function(_filled(centring(chunk, start)).reshape(-1, *dims), *args)
 
 
 def _filled(z: Array) -> Array:
@@ -160,22 +148,12 @@ def _filled(z: Array) -> Array:
     return z if len(z) else np.zeros((1, z.shape[1]))
 
 
-def _squares(chunk: Array, start: int, centring: Centring, whole: bool) -> Parts:
-    z = _filled(centring(chunk, start))
+def _squares(z: Array, whole: bool) -> Sums:
     with np.errstate(all="ignore"):
         return (unfold.half_gram(z, 1) if whole else np.einsum("ip,ip->p", z, z),)
 
 
-def _listed(chunk: Array, start: int, centring: Centring) -> Parts:
-    return ([centring(chunk, start)],)
-
-
-def _mixed(chunk: Array, start: int, centring: Centring, count: int, seed: int) -> Parts:
-    z = centring(chunk, start)
-    return (matmul(np.random.default_rng([seed, start]).standard_normal((count, len(z))), z),)
-
-
-def _sums(chunk: Array, start: int, design: Design, coefficients: Array) -> Parts:
+def _sums(chunk: Array, start: int, design: MeanDesign, coefficients: Array) -> Sums:
     with np.errstate(all="ignore"):
         if not design.rank:
             return coefficients, chunk.sum()
@@ -183,7 +161,7 @@ def _sums(chunk: Array, start: int, design: Design, coefficients: Array) -> Part
         return total, total.sum()
 
 
-def _extremes(chunk: Array, start: int) -> Parts:
+def _extremes(chunk: Array, start: int) -> Sums:
     sizes = np.abs(chunk)
     wrong = np.argwhere((sizes > LARGEST) | ((sizes > 0) & (sizes < 1 / LARGEST)))[:1]
     return ([(start + i, cell, chunk[i, cell]) for i, cell in wrong],)
@@ -204,22 +182,18 @@ def check_magnitudes(samples: Samples) -> None:
         raise InputError(f"{place} is {entry:g}. {advice}")
 
 
-def _sizes(chunk: Array, start: int) -> Parts:
+def _sizes(chunk: Array, start: int) -> Sums:
     sizes = np.abs(np.nan_to_num(chunk))
     logs = np.log(sizes, out=np.zeros(sizes.shape), where=sizes > 0)
     return logs.sum(axis=0), np.count_nonzero(sizes, axis=0), sizes.max(axis=0)
 
 
-def _merged_sizes(a: Parts, b: Parts) -> Parts:
-    return a[0] + b[0], a[1] + b[1], np.maximum(a[2], b[2])
-
-
 def swamping(samples: Samples) -> str:
     """A sentence on an entry so large that the other samples are lost in its rounding, if any."""
-    logs, counts, largest = samples.add_up(_sizes, combine=_merged_sizes)
-    excess = np.log(largest, out=np.zeros(len(logs)), where=counts > 0) - logs / np.maximum(
-        counts, 1
+    logs, counts, largest = samples.add_up(
+        _sizes, combine=lambda a, b: (a[0] + b[0], a[1] + b[1], np.maximum(a[2], b[2]))
     )
+    excess = np.log(np.where(counts > 0, largest, 1.0)) - logs / np.maximum(counts, 1)
     cell = int(np.argmax(excess))
     if excess[cell] < np.log(1e8):
         return ""
@@ -233,7 +207,7 @@ def _head(samples: Samples, count: int) -> Array:
     return np.array(samples.values[:count], dtype=float).reshape(count, prod(samples.axes.shape))
 
 
-def least_squares(samples: Samples, design: Design) -> Array | None:
+def least_squares(samples: Samples, design: MeanDesign) -> Array | None:
     """The coefficients of the mean on the design's basis, or None if entries are missing."""
     constant = design.basis is None
     # Starting from the first sample, or refining once, makes the mean of a constant exact.
@@ -257,7 +231,7 @@ def tie(coefficients: Array, shape: tuple[int, ...], tied: tuple[int, ...]) -> A
     return np.broadcast_to(cells.mean(axis=tied, keepdims=True), shape).reshape(1, -1).copy()
 
 
-def _rotated(samples: Samples, design: Design, coefficients: Array, lost: int) -> Array:
+def _rotated(samples: Samples, design: MeanDesign, coefficients: Array, lost: int) -> Array:
     """The coefficients whose residuals, from sample `lost` on, have the scatter of all n."""
     if not lost:
         return coefficients
@@ -269,15 +243,8 @@ def _rotated(samples: Samples, design: Design, coefficients: Array, lost: int) -
     return coefficients + matmul(vt.T / (1 + s) @ u.T, first) / root_n
 
 
-def residuals_of(samples: Samples, design: Design, purpose: str) -> Residuals:
+def residuals_of(samples: Samples, design: MeanDesign, purpose: str) -> Residuals:
     coefficients = least_squares(samples, design)
     if coefficients is None:
         raise InputError(f"Y has missing entries, and {purpose} needs complete samples.")
     return Residuals(samples, design, coefficients)
-
-
-def contrasts(Y: Any, mean: Any = "free") -> Array:
-    """The n - rank independent zero-mean samples that have the scatter of the residuals."""
-    samples = read_samples(Y)
-    residuals = residuals_of(samples, design_for(mean, samples), "this")
-    return residuals.gathered(standard=False).reshape(-1, *samples.axes.shape)

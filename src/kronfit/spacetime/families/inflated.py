@@ -2,9 +2,16 @@
 
 import numpy as np
 
-from kronfit.arrays import Array
+from kronfit.arrays import Array, Rng
 from kronfit.kernels.parameter import Between, Parameter
-from kronfit.spacetime.families.base import Family, Response, Sensitivity, Slopes, Values
+from kronfit.spacetime.families.base import (
+    Family,
+    Response,
+    Sensitivities,
+    Sensitivity,
+    Slopes,
+    Values,
+)
 from kronfit.spacetime.families.linked import SPAN
 from kronfit.spacetime.families.poisson import Counts
 from kronfit.spacetime.families.special import log_logistic_pair, logistic_pair
@@ -59,9 +66,7 @@ class ZeroInflated(Family):
         r, _ = self._shares(response, eta, values)
         return np.maximum(r, 1e-8) * self.counts.information(response, eta, values)
 
-    def sensitivities(
-        self, response: Response, eta: Array, values: Values
-    ) -> dict[str, Sensitivity]:
+    def sensitivities(self, response: Response, eta: Array, values: Values) -> Sensitivities:
         zero = values["zero"]
         s, w, _ = self.counts.slopes(response, eta, values)
         r, extra = self._shares(response, eta, values)
@@ -78,18 +83,11 @@ class ZeroInflated(Family):
     def mean(self, eta: Array, values: Values) -> Array:
         return (1 - values["zero"]) * self.counts.mean(eta, values)
 
-    def mean_slope(self, eta: Array, values: Values) -> Array:
-        return (1 - values["zero"]) * self.counts.mean_slope(eta, values)
-
     def expected(self, eta_mean: Array, eta_variance: Array, values: Values) -> Array:
         return (1 - values["zero"]) * self.counts.expected(eta_mean, eta_variance, values)
 
     def expected_slope(self, eta_mean: Array, eta_variance: Array, values: Values) -> Array:
         return (1 - values["zero"]) * self.counts.expected_slope(eta_mean, eta_variance, values)
-
-    def variance(self, eta: Array, values: Values, trials: Array | None = None) -> Array:
-        zero, mean = values["zero"], self.counts.mean(eta, values)
-        return (1 - zero) * (self.counts.variance(eta, values) + zero * mean * mean)
 
     def separated(self, response: Response) -> Array:
         return self.counts.separated(response)
@@ -99,8 +97,6 @@ class ZeroInflated(Family):
         lower, upper = self.counts.cdf(response, eta, values)
         return zero * (response.y > 0) + (1 - zero) * lower, zero + (1 - zero) * upper
 
-    def sample(
-        self, eta: Array, values: Values, trials: Array | None, rng: np.random.Generator
-    ) -> Array:
+    def sample(self, eta: Array, values: Values, trials: Array | None, rng: Rng) -> Array:
         counts = self.counts.sample(eta, values, trials, rng)
         return np.where(rng.random(counts.shape) < values["zero"], 0.0, counts)

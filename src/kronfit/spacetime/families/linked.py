@@ -5,10 +5,17 @@ from typing import ClassVar
 
 import numpy as np
 
-from kronfit.arrays import Array
+from kronfit.arrays import Array, Rng
 from kronfit.errors import InputError
 from kronfit.kernels.parameter import Parameter, Positive
-from kronfit.spacetime.families.base import Family, Response, Sensitivity, Slopes, Values
+from kronfit.spacetime.families.base import (
+    Family,
+    Response,
+    Sensitivities,
+    Sensitivity,
+    Slopes,
+    Values,
+)
 from kronfit.spacetime.families.links import CHANGES, LINKS, Jet
 
 SPAN = 1e8
@@ -46,22 +53,15 @@ class LinkedFamily(Family):
     @abstractmethod
     def _information(self, response: Response, t: Array, values: Values) -> Array: ...
 
-    def _sensitivities(
-        self, response: Response, t: Array, values: Values
-    ) -> dict[str, Sensitivity]:
+    def _sensitivities(self, response: Response, t: Array, values: Values) -> Sensitivities:
         return {}
-
-    @abstractmethod
-    def _variance(self, mean: Array, values: Values, trials: Array | None) -> Array: ...
 
     @abstractmethod
     def _cdf(self, response: Response, mean: Array, values: Values) -> Array:
         """P(Y <= y). A discrete family is also asked at y = -1, where its answer is ignored."""
 
     @abstractmethod
-    def _sample(
-        self, mean: Array, values: Values, trials: Array | None, rng: np.random.Generator
-    ) -> Array: ...
+    def _sample(self, mean: Array, values: Values, trials: Array | None, rng: Rng) -> Array: ...
 
     def _change(self, eta: Array) -> Jet | None:
         return None if self.link == self.links[0] else CHANGES[self.links[0], self.link](eta)
@@ -92,9 +92,7 @@ class LinkedFamily(Family):
             return self._information(response, eta, values)
         return self._information(response, jet[0], values) * jet[1] ** 2
 
-    def sensitivities(
-        self, response: Response, eta: Array, values: Values
-    ) -> dict[str, Sensitivity]:
+    def sensitivities(self, response: Response, eta: Array, values: Values) -> Sensitivities:
         if (jet := self._change(eta)) is None:
             return self._sensitivities(response, eta, values)
         return {
@@ -108,17 +106,11 @@ class LinkedFamily(Family):
             return np.minimum(mean, 1.0)
         return np.maximum(mean, 0.0) if self.links[0] == "log" else mean
 
-    def mean_slope(self, eta: Array, values: Values) -> Array:
-        return LINKS[self.link].slope(eta)
-
     def expected(self, eta_mean: Array, eta_variance: Array, values: Values) -> Array:
         return LINKS[self.link].expected(eta_mean, eta_variance)
 
     def expected_slope(self, eta_mean: Array, eta_variance: Array, values: Values) -> Array:
         return LINKS[self.link].expected_slope(eta_mean, eta_variance)
-
-    def variance(self, eta: Array, values: Values, trials: Array | None = None) -> Array:
-        return self._variance(self._inside(eta), values, trials)
 
     def separated(self, response: Response) -> Array:
         link = LINKS[self.link]
@@ -133,9 +125,7 @@ class LinkedFamily(Family):
         lower = self._cdf(Response(response.y - 1, response.trials), mean, values)
         return np.where(response.y > 0, lower, 0.0), upper
 
-    def sample(
-        self, eta: Array, values: Values, trials: Array | None, rng: np.random.Generator
-    ) -> Array:
+    def sample(self, eta: Array, values: Values, trials: Array | None, rng: Rng) -> Array:
         return np.asarray(self._sample(self._inside(eta), values, trials, rng), dtype=float)
 
 

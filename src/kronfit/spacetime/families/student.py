@@ -3,9 +3,9 @@
 import numpy as np
 from scipy import special
 
-from kronfit.arrays import Array
+from kronfit.arrays import Array, Rng
 from kronfit.kernels.parameter import Parameter, Positive
-from kronfit.spacetime.families.base import Response, Sensitivity, Slopes, Values
+from kronfit.spacetime.families.base import Response, Sensitivities, Sensitivity, Slopes, Values
 from kronfit.spacetime.families.gaussian import Unbounded
 from kronfit.spacetime.families.linked import SPAN, dispersion
 from kronfit.spacetime.families.special import log_rising, log_rising_slope
@@ -17,8 +17,8 @@ class Student(Unbounded):
     def parameters(self, response: Response, eta: Array) -> list[Parameter]:
         # The median keeps one wild value from setting the scale and its bounds.
         typical = 2 * float(np.median((response.y - self._inside(eta)) ** 2))
-        spread = typical or self._spread(response, eta)
-        return [dispersion(spread, spread), Parameter("df", Positive(), 8.0, 0.1, SPAN)]
+        size = typical or self._mean_square(response, eta)
+        return [dispersion(size, size), Parameter("df", Positive(), 8.0, 0.1, SPAN)]
 
     def _kernel(self, response: Response, t: Array, values: Values) -> Array:
         df = values["df"]
@@ -42,9 +42,7 @@ class Student(Unbounded):
         # The EM weight: unlike the expected one, it gives full-length steps far from the data.
         return self._parts(response, t, values)[1]
 
-    def _sensitivities(
-        self, response: Response, t: Array, values: Values
-    ) -> dict[str, Sensitivity]:
+    def _sensitivities(self, response: Response, t: Array, values: Values) -> Sensitivities:
         phi, df = values["dispersion"], values["df"]
         r, h, u = self._parts(response, t, values)
         # Derivatives in log(df dispersion), then those through the factor df + 1.
@@ -59,14 +57,8 @@ class Student(Unbounded):
             ),
         }
 
-    def _variance(self, mean: Array, values: Values, trials: Array | None) -> Array:
-        df = values["df"]
-        return np.full(mean.shape, values["dispersion"] * df / (df - 2) if df > 2 else np.inf)
-
     def _cdf(self, response: Response, mean: Array, values: Values) -> Array:
         return special.stdtr(values["df"], (response.y - mean) / np.sqrt(values["dispersion"]))
 
-    def _sample(
-        self, mean: Array, values: Values, trials: Array | None, rng: np.random.Generator
-    ) -> Array:
+    def _sample(self, mean: Array, values: Values, trials: Array | None, rng: Rng) -> Array:
         return mean + np.sqrt(values["dispersion"]) * rng.standard_t(values["df"], mean.shape)
