@@ -2,6 +2,7 @@ from . import datasets as datasets
 from . import kernels as kernels
 from . import plots as plots
 from .errors import ConvergenceError as ConvergenceError
+from .errors import FitWarning as FitWarning
 from .errors import InputError as InputError
 from .errors import KronfitError as KronfitError
 from .errors import MissingExtraError as MissingExtraError

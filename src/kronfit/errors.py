@@ -36,3 +36,7 @@ class ConvergenceError(KronfitError):
     def __init__(self, message: str, state: Any = None) -> None:
         super().__init__(message)
         self.state = state
+
+
+class FitWarning(UserWarning):
+    """A failed check puts an answer in doubt."""

@@ -20,7 +20,7 @@ from kronfit.io.output import atomic, check_output
 from kronfit.limits import require_memory
 from kronfit.text import quoted
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "fit.json"
 MAX_MANIFEST_BYTES = 200_000_000
 MAX_BYTES = 16_000_000_000
@@ -112,7 +112,7 @@ def read_state(path: PathLike) -> tuple[str, Any]:
                 manifest = json.loads(member.read(members[MANIFEST].file_size))
             if manifest.get("format") != "kronfit":
                 raise foreign
-            if manifest["version"] != VERSION or manifest["kind"] not in KINDS:
+            if manifest["version"] not in range(1, VERSION + 1) or manifest["kind"] not in KINDS:
                 raise InputError(
                     f"{path} holds a fit of kind {quoted(manifest['kind'])} in format "
                     f"{quoted(manifest['version'])}, which kronfit {__version__} does not read. "

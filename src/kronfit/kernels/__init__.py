@@ -11,7 +11,8 @@ from kronfit.kernels.base import Chain, Kernel, Stationary
 from kronfit.kernels.labelled import IID, CompoundSymmetric, Known, Unstructured
 from kronfit.kernels.parameter import Between, Parameter, Positive, Real
 from kronfit.kernels.radial import Exponential, Gaussian, Matern
-from kronfit.kernels.temporal import AR1, RW1, Periodic
+from kronfit.kernels.temporal import AR1, Periodic
+from kronfit.kernels.walk import RW1
 
 exponential, matern, gaussian = Exponential, Matern, Gaussian
 ar1, rw1, periodic = AR1, RW1, Periodic

@@ -45,6 +45,8 @@ class Kernel(ABC):
     independent: ClassVar[bool] = False
     #: Whether labels that were not fitted have a covariance too.
     exchangeable: ClassVar[bool] = False
+    #: Whether it can be any covariance of its labels, and so has room for independent noise.
+    saturated: ClassVar[bool] = False
     #: The graph Laplacian, if the points are areas with neighbours.
     laplacian: Any = None
     #: Where the prior lives, if not on the data's points, which then read it through `loadings`.
@@ -62,6 +64,10 @@ class Kernel(ABC):
             known = ", ".join(self.bounds) or "none"
             raise InputError(f"{self.name} has no parameter '{key}'. Its parameters: {known}.")
         return number(f"{key} of {self.name}", value, *self.bounds[key])
+
+    def in_version(self, version: int) -> "Kernel":
+        """The kernel that the same formula meant in fits of that saved format."""
+        return self
 
     def bind(self, points: Array) -> Self:
         """The kernel as it is fitted to these points, and then kept for prediction."""
@@ -102,6 +108,11 @@ class Kernel(ABC):
     def chain_derivative(self, points: Array, values: Values, name: str) -> Chain:
         """The derivative of `chain`; needed only if that exists and has parameters."""
         raise NotImplementedError
+
+    def markov_parts(self) -> list["Kernel"]:
+        """If this is a Markov kernel less its mean over the points: that kernel, and two of rank
+        one, the second negative, which add up to this."""
+        return []
 
     def precision(self, values: Values, name: str | None = None) -> Any:
         """The sparse inverse of the matrix, or its derivative in `name`, if there is one."""

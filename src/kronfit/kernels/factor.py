@@ -9,11 +9,12 @@ import numpy as np
 from scipy.sparse.linalg import splu
 
 from kronfit.arrays import Array
+from kronfit.errors import InputError
 from kronfit.kernels.base import Chain, Kernel, Values
 from kronfit.limits import require_memory
 from kronfit.linalg.blas import along, eigh, matmul
 from kronfit.linalg.recursion import recur
-from kronfit.linalg.symmetric import root
+from kronfit.linalg.symmetric import cholesky_or_none, root
 
 LONG = 128  # from this size a Markov factor is applied by recursion, and its matrix is not formed
 LARGE = 1000  # and from this size, a factor with a sparse precision by solves with that
@@ -60,7 +61,21 @@ class Factor:
 
     @cached_property
     def matrix(self) -> Array:
-        return self.kernel.evaluate(self.geometry, self.values)
+        matrix = self.kernel.evaluate(self.geometry, self.values)
+        if not type(self.kernel).__module__.startswith("kronfit."):
+            self._require_covariance(matrix)
+        return matrix
+
+    def _require_covariance(self, matrix: Array) -> None:
+        slack = 1e-8 * np.abs(matrix).max()
+        symmetric = np.abs(matrix - matrix.T).max() <= slack
+        if not symmetric or cholesky_or_none(matrix + slack * np.eye(self.size)) is None:
+            at = ", ".join(f"{name} = {value:.4g}" for name, value in self.values.items())
+            raise InputError(
+                f"The kernel {self.kernel.name} is not positive semidefinite on these points"
+                f"{f' at {at}' * bool(at)}, so it is not a covariance. Correct its formula, or "
+                "narrow its parameters to where it is one."
+            )
 
     def derivative(self, name: str) -> Array:
         if name not in self._derivatives:
@@ -175,6 +190,14 @@ class Factor:
 
         Returns the position of each of `points`, the root's columns, and its action on an axis.
         """
+        if parts := self.kernel.markov_parts():
+            position, rank, walk = Factor(parts[0], self.points, self.values).sampler(points)
+
+            def centred(x: Array, axis: int) -> Array:
+                x = walk(x, axis)
+                return x - x.take(range(self.size), axis).mean(axis, keepdims=True)
+
+            return position, rank, centred
         position = self.locate(points)
         new = points[position < 0]
         position[position < 0] = self.size + np.arange(len(new))

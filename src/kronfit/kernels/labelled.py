@@ -104,6 +104,7 @@ class Unstructured(Tabulated):
 
     name = "unstructured"
     domain = "labels"
+    saturated = True
     size = 0
 
     def __init__(self, **fixed: float) -> None:

@@ -1,15 +1,14 @@
 """Kernels along time. Lags come from the time values, never from their ranks."""
 
 import math
-from copy import copy
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.errors import InputError
-from kronfit.kernels.base import Chain, Decaying, Kernel, Stationary, Values
+from kronfit.kernels.base import Decaying, Stationary, Values
 from kronfit.kernels.parameter import Between, Decay, Parameter, Positive
 
 
@@ -50,39 +49,6 @@ class AR1(Decaying):
         if abs(values["rho"]) < 1e-20 and geometry.min(where=geometry > 0, initial=1) >= 1:
             return (geometry == 1).astype(float)
         return geometry * matrix / values["rho"]
-
-
-class RW1(Kernel):
-    """A random walk with variance 1 per unit of time, which is 0 one unit before the first time.
-
-    At times before that anchor it is an independent walk backwards.
-    """
-
-    name = "rw1"
-    domain = "time"
-    anchor: float | None = None
-
-    def bind(self, points: Array) -> Self:
-        bound = copy(self)
-        if bound.anchor is None:
-            bound.anchor = float(points.min()) - 1
-        return bound
-
-    def geometry(self, a: Array, b: Array) -> Any:
-        return a[:, :1] - self.anchor, b[:, 0] - self.anchor
-
-    def evaluate(self, geometry: Any, values: Values) -> Array:
-        s, t = geometry
-        return np.where(s * t > 0, np.minimum(np.abs(s), np.abs(t)), 0.0)
-
-    def diagonal(self, points: Array, values: Values) -> Array:
-        return np.abs(points[:, 0] - self.anchor)
-
-    def chain(self, points: Array, values: Values) -> Chain:
-        t = points[:, 0] - self.anchor
-        shared = np.r_[0.0, self.evaluate((t[1:], t[:-1]), values)]
-        phi = shared / np.r_[1.0, np.maximum(np.abs(t[:-1]), 1e-300)]
-        return Chain(phi, np.abs(t) - phi * shared)
 
 
 class Periodic(Stationary):

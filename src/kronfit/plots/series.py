@@ -119,7 +119,7 @@ def _mean_at(fit: Result, frame: pd.DataFrame, index: Array, size: Array, level:
     if len(size) == len(frame):
         return fit.predict(frame, level=level)[ends].to_numpy()[np.argsort(index)].T
     key = "`time`"  # no formula can name a column with backticks in it
-    totals = fit.total(frame.assign(**{key: index}), by=key, level=level)
+    totals = fit.total(frame.assign(**{key: index}), by=key, level=level, scale="response")
     return totals[ends].to_numpy().T / np.where(size > 0, size, np.nan)
 
 

@@ -8,16 +8,20 @@ import numpy as np
 
 from kronfit.arguments import number, one_of, whole_number
 from kronfit.arrays import Array, Seed, generator_from
+from kronfit.data.readings import FileData
 from kronfit.errors import InputError, NotEstimableError
-from kronfit.spacetime.estimation.model import Options, build_model
+from kronfit.spacetime.estimation.model import METHODS, Options, build_model
 from kronfit.spacetime.estimation.parameters import Parameters, key_text
 from kronfit.spacetime.families import HURDLES, Family, Response, get_family
+from kronfit.spacetime.families.linked import UNITLESS
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.formula.design import Design, build_design
 from kronfit.spacetime.posterior.draws import prior_eta
 from kronfit.spacetime.results.fit import Fit
 from kronfit.spacetime.results.hurdle import HurdleFit, Parts, rows_of, without_offsets
 from kronfit.text import option
+
+WIDEST_OFFSET = 30.0  # beyond this, exposures would differ by a factor of ten trillion
 
 
 def glmm(
@@ -39,7 +43,10 @@ def glmm(
     priors: Mapping[Any, tuple[float, float]] | None = None,
     rng: Seed = 0,
 ) -> Fit | HurdleFit:
-    """Fit a GLMM by maximum likelihood, with the Laplace approximation. Returns a `Fit`.
+    """Fit a GLMM by maximum likelihood. Returns a `Fit`.
+
+    `method` integrates the random terms out by the "laplace" approximation, as TMB does, or by
+    expectation propagation, "ep". The default keeps Laplace's where the two agree.
 
     The families "delta_gamma" and "delta_lognormal" return a `HurdleFit`, and take one formula or
     a pair: for presence, and for the positive values.
@@ -49,7 +56,7 @@ def glmm(
     P(variance > threshold), P(range < threshold) or P(|rho| > threshold). `rng` seeds the iterative
     solver; the others are not random.
     """
-    one_of("method", method, ("auto", "laplace", "ep"))
+    one_of("method", method, METHODS)
     seed = int(generator_from(rng).integers(2**31))
     options = Options(
         bool(reml), solver, _named("fixed", fixed), _named("priors", priors), {}, seed, method
@@ -93,6 +100,11 @@ def _check_response(design: Design, rows: Rows, family: Family, options: Options
     for mask, rule in family.check(Response(rows.y, rows.trials)):
         if mask.any():
             design.fail(np.isin(design.kept, rows.kept[mask]), rule)
+    if family.link in UNITLESS and np.ptp(rows.offset) > WIDEST_OFFSET:
+        raise InputError(
+            f"The offset runs from {rows.offset.min():.4g} to {rows.offset.max():.4g}, and is on "
+            f"the {family.link} scale. For an exposure such as time, write offset(log(column))."
+        )
     if np.ptp(rows.y) == 0 and not family.discrete and "dispersion" not in options.fixed:
         raise NotEstimableError(
             f"{design.response} is {rows.y[0]:g} in every row, so no variance can be estimated."
@@ -106,7 +118,7 @@ def _hurdle(
     built = [build_design(text, data, **reading) for text in (formula if pair else [formula])]
     if not pair:
         design, plain = built[0][0], without_offsets(formula)
-        same = design.frame.iloc[design.kept]
+        same = FileData(design.frame.iloc[design.kept], design.readings)
         built.insert(0, built[0] if plain == formula else build_design(plain, same, **reading))
     if not np.array_equal(np.asarray(built[0][1].y), np.asarray(built[1][1].y)):
         raise InputError("The two formulas of a hurdle model must have the same response and rows.")

@@ -1,6 +1,7 @@
 """A table of fits by AIC, for fits whose likelihoods can be compared."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ def compare(*fits: Any, **named: Any) -> pd.DataFrame:
 
     `delta_error` is the Monte Carlo standard error of `delta_aic`, which only the iterative solver
     has. `tied` marks the fits that are within two such errors of the best, and then the best too.
+    `elpd` is the leave-one-out score. If some fits used expectation propagation, those for which
+    the default kept Laplace's method are refitted by it, so that the likelihoods are alike.
     """
     given = fits[0] if len(fits) == 1 and isinstance(fits[0], Mapping | list | tuple) else fits
     pairs = [*(given.items() if isinstance(given, Mapping) else enumerate(given)), *named.items()]
@@ -30,10 +33,17 @@ def compare(*fits: Any, **named: Any) -> pd.DataFrame:
         if reason := _obstacle(results[0], other):
             raise InputError(f"The fits {names[0]!r} and {name!r} cannot be compared: {reason}")
 
-    figures = "n_parameters", "loglik", "loglik_error", "aic"
+    if any("ep" in fit.each(_approximation) for fit in results):
+        results = tuple(
+            fit.transformed(partial(_by_propagation, name))
+            for name, fit in zip(names, results, strict=True)
+        )
+
+    figures = "method", "n_parameters", "loglik", "loglik_error", "aic"
     records = [
         {"family": fit.family_name}
         | {figure: getattr(fit, figure) for figure in figures}
+        | {"elpd": fit.loo().elpd, "elpd_se": fit.loo().se}
         | {"formula": "; ".join(dict.fromkeys(fit.each(lambda part: part.formula)))}
         for fit in results
     ]
@@ -44,9 +54,24 @@ def compare(*fits: Any, **named: Any) -> pd.DataFrame:
     tied = gap < 2 * gap_error
     tied[0] = tied.any()
     # A narrow display drops the middle columns, so the ranking goes at the two ends.
-    order = "aic", "delta_aic", "delta_error", "tied", "formula", "family", "loglik_error"
+    order = "aic", "delta_aic", "delta_error", "tied", "formula", "family", "method"
     table = table.assign(delta_aic=gap, delta_error=gap_error, tied=tied)
-    return table[[*order, "loglik", "n_parameters"]]
+    return table[[*order, "loglik_error", "loglik", "n_parameters", "elpd", "elpd_se"]]
+
+
+def _approximation(fit: Fit) -> str | None:
+    return None if fit.model.exact else fit.method
+
+
+def _by_propagation(name: Any, fit: Fit) -> Fit:
+    if _approximation(fit) != "laplace":
+        return fit
+    if not fit.optimum.vetted:
+        raise InputError(
+            f"The fit {name!r} cannot be compared: its likelihood is by Laplace's method, and "
+            f"another's by expectation propagation. Fit them all with one {option('method')}."
+        )
+    return fit.refit(method="ep")
 
 
 def _obstacle(a: Result, b: Result) -> str | None:

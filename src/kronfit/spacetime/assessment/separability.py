@@ -19,7 +19,6 @@ from kronfit.spacetime.assessment.validate import require_fit
 from kronfit.spacetime.estimation.model import build_model
 from kronfit.spacetime.formula.design import Term
 from kronfit.spacetime.formula.stored import design_state, restore_design
-from kronfit.spacetime.posterior.draws import prior_eta
 from kronfit.spacetime.results.fit import Fit
 from kronfit.spacetime.results.result import Result
 from kronfit.text import option
@@ -148,8 +147,7 @@ def _simulate(
     found = []
     try:
         for fit, k in tested:
-            eta = prior_eta(fit.model.grids, fit.beta, fit.theta, fit.rows, 1, rng)[0]
-            y = fit.family.sample(eta, fit.family_values, fit.rows.trials, rng)
+            y = fit.simulate(rng=rng)[0]
             found.append(measure(fit.refit(replace(fit.rows, y=y), errors=False), k))
     except (ConvergenceError, NotEstimableError):
         return np.full(size, np.nan)
@@ -185,7 +183,8 @@ def _two_terms(fit: Fit, k: int, errors: bool) -> Fit:
         for key, value in model.options.fixed.items()
     }
     knots = {**model.knots, name: model.knots.get(fit.terms[k])}
-    options = replace(model.options, fixed=fixed, knots=knots, solver="auto")
+    method = model.options.method if errors else fit.method  # a ratio needs one method for both
+    options = replace(model.options, fixed=fixed, knots=knots, solver="auto", method=method)
     attempt = partial(
         Fit.of, build_model(design, rows, fit.family, options), errors=errors, part=fit.part
     )

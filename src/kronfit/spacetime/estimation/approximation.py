@@ -33,7 +33,7 @@ ROUNDING = 1e-6  # what a rough evaluation may do to the value, for each row
 
 
 class Guess(NamedTuple):
-    """Where to start: eta, and perhaps normal stand-ins for the likelihoods with slopes `a` there."""
+    """Where to start: eta, and perhaps normal stand-ins for the likelihoods, of slope a there."""
 
     eta: Array | None = None
     weights: Array | None = None

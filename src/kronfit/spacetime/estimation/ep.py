@@ -12,13 +12,19 @@ on each factorisation, since a solve costs far less than the variances do.
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.linalg.blas import inner
-from kronfit.spacetime.estimation.approximation import Approximation, Evaluation, Guess, Normal
+from kronfit.spacetime.estimation.approximation import (
+    Approximation,
+    Evaluation,
+    Guess,
+    Normal,
+    SiteState,
+)
 from kronfit.spacetime.estimation.conditional import Conditional
 from kronfit.spacetime.estimation.mode import find_mode
 from kronfit.spacetime.estimation.model import Model
@@ -29,8 +35,7 @@ from kronfit.spacetime.solvers.base import Posterior, Stopping, Sweep
 MAX_SWEEPS, MAX_CHORD_STEPS = 60, 8
 LEAST_DAMPING = 0.1
 NARROWEST = 1e-6  # the least W v at which differences of moments still give W
-QUADRATURE_ERROR = 1e-6  # of the value, for each site
-DIFFERENCE = 0.02, 1e-4, 4e-3  # as in `Settings`: wider, since the sites settle only so far
+DIFFERENCE_ERROR, DIFFERENCE_SWEEPS = 1e-3, 5  # squared, and relative to the first sweep's
 COUNT = [0, 0]
 
 
@@ -70,7 +75,12 @@ class ExpectationPropagation(Approximation):
     def __init__(self, model: Model, reml: bool) -> None:
         super().__init__(model, reml)
         self.sites = Sites(model, reml)
-        self.settings = replace(self.settings, difference=DIFFERENCE)
+        if model.solver.exact:
+            # The gradient is off by the root of the slack, and the sites settle only so far.
+            looser: dict[str, Any] = {"final_gain": 1e-3, "final_step": 0.01, "newton_step": 0.05}
+            self.settings = replace(
+                self.settings, error_share=0.005, difference=(0.02, 1e-4, 4e-3), **looser
+            )
         self._finest = 1e-10 if model.solver.exact else 1e-6 + 1e-9 * model.n
 
     def approximate(self, problem: Conditional, guess: Guess, tolerance: float) -> Normal:
@@ -117,7 +127,10 @@ class ExpectationPropagation(Approximation):
             site = found.asked._replace(precision=found.asked.precision - gap)
             change = (site.precision - found.used.precision) * found.variance
             errors.append(inner(change, change))
-            if errors[-1] <= RELATIVE * errors[0] + 1e-14 or len(errors) == MOST:
+            if (
+                errors[-1] <= DIFFERENCE_ERROR * errors[0] + 1e-14
+                or len(errors) == DIFFERENCE_SWEEPS
+            ):
                 return self._normal(problem, found)
 
     def _guess(self, near: Evaluation, shift: Array) -> Guess:
@@ -196,9 +209,5 @@ class ExpectationPropagation(Approximation):
             3 / self.model.unit + 2,
         )
         state = SiteState(sites.on_rows(asked) * shares, sites.on_rows(growth), len(tilted.mass))
-        parts = found.posterior, found.sweep, value, found.slack + found.unsettled
-        return Normal(sites.on_rows(f), a, *parts, by_family, sites=state)
-
-
-RELATIVE, MOST = 1e-3, 5
-from kronfit.spacetime.estimation.approximation import SiteState
+        solved = found.posterior, found.sweep, value, found.slack + found.unsettled
+        return Normal(sites.on_rows(f), a, *solved, by_family, sites=state)

@@ -22,6 +22,8 @@ from kronfit.spacetime.formula.design import Design
 from kronfit.spacetime.solvers.base import Solver
 from kronfit.spacetime.solvers.choose import Job, choose, knot_counts
 
+METHODS = "auto", "laplace", "ep"
+
 
 @dataclass(frozen=True)
 class Options:
@@ -35,8 +37,6 @@ class Options:
     knots: Mapping[str, Array | None] = field(default_factory=dict)
     seed: int = 0
     method: str = "auto"
-    #: The saved format whose meanings the fit keeps: see `results.migration`.
-    version: int = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +65,11 @@ class Model:
     @property
     def p(self) -> int:
         return len(self.coefficients.columns)
+
+    @property
+    def exact(self) -> bool:
+        """Whether the likelihood needs no approximation."""
+        return self.family.quadratic or not self.grids
 
     @property
     def grids(self) -> Sequence[Grid]:
@@ -102,8 +107,7 @@ def _fixed_effects(
     design: Design, rows: Rows, family: Family, weights: Array, options: Options
 ) -> tuple[Coefficients, Limits, Start]:
     """The coefficients that these rows can estimate, centred on a fit of them alone."""
-    assert rows.y is not None
-    names, fixed = design.columns, options.fixed
+    names, fixed, y = design.columns, options.fixed, np.asarray(rows.y)
     given = np.array([number(f"fixed[{name!r}]", fixed.get(name, 0.0)) for name in names])
     free = [j for j, name in enumerate(names) if name not in fixed]
 
@@ -114,13 +118,13 @@ def _fixed_effects(
             estimated, null = null_space(rows.X[some], free)
         plain = Coefficients.of(rows, given, estimated, used)
         own = replace(plain, columns=plain.columns[:, some], offset=plain.offset[some])
-        response = Response(rows.y[some], None if rows.trials is None else rows.trials[some])
+        response = Response(y[some], None if rows.trials is None else rows.trials[some])
         start = find_start(family, response, own, weights[some], bool(design.terms))
         return plain.centred(start.coefficients, start.variance**0.5), null, start
 
     coefficients, null, start = fitted(None)
     found = find_separation(rows.X, coefficients.estimated, start.towards)
-    if found is None or options.version == 1:
+    if found is None or design.version == 1:
         return coefficients, Limits(null, 0 * given), start
     direction, pinned = found
     if pinned.all():

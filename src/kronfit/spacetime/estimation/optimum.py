@@ -1,13 +1,16 @@
 """One search of a model's likelihood, from one start."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from kronfit.arrays import Array
+from kronfit.errors import ConvergenceError
 from kronfit.progress import Progress
 from kronfit.spacetime.estimation import failures
 from kronfit.spacetime.estimation.approximation import Approximation, Evaluation, Guess
+from kronfit.spacetime.estimation.automatic import LaplaceInDoubt, Vetting
 from kronfit.spacetime.estimation.ep import ExpectationPropagation
 from kronfit.spacetime.estimation.laplace import Laplace
 from kronfit.spacetime.estimation.model import Model
@@ -40,6 +43,8 @@ class Optimum:
     method: str = "laplace"
     #: Under expectation propagation, each row's weight and slope at `eta`.
     sites: Array | None = None
+    #: Whether Laplace's estimates were found to be as good as those of expectation propagation.
+    vetted: bool = False
 
     @property
     def guess(self) -> Guess:
@@ -47,8 +52,7 @@ class Optimum:
 
 
 def approximation(model: Model, method: str, reml: bool) -> Approximation:
-    exact = model.family.quadratic or not model.grids
-    return (ExpectationPropagation if method == "ep" and not exact else Laplace)(model, reml)
+    return (ExpectationPropagation if method == "ep" and not model.exact else Laplace)(model, reml)
 
 
 def search(
@@ -57,14 +61,44 @@ def search(
     """Without `errors` there are no standard errors."""
     if not model.solver.exact:  # it remembers its last solves, which a reloaded fit could not
         model = replace(model, solver=choose(model.job, model.solver.name))
-    objective, trace = approximation(model, method, model.options.reml), list[Step]()
-    bounds = _bounds(objective)
+    start, fresh = x[model.p * model.options.reml :], guess.weights is None
+    if method != "auto" or model.exact:
+        return _run(model, "laplace" if method == "auto" else method, start, guess, errors, report)
     try:
-        point = _first_point(objective, x[model.p - objective.p :], guess, bounds)
-        found = maximise(objective, point, bounds, errors, trace, report)
+        if fresh:
+            return _run(model, "auto", start, guess, errors, report)
+    except LaplaceInDoubt as doubt:
+        if doubt.point is not None:
+            with suppress(ConvergenceError):
+                return _run(model, "ep", doubt.point.x, doubt.point, errors, report)
+    except (ConvergenceError, Undefined):
+        pass
+    try:
+        return _run(model, "ep", start, guess, errors, report)
+    except ConvergenceError:
+        if model.family.regular:
+            raise
+        with suppress(ConvergenceError):  # the `laplace` finding will say that it is in doubt
+            return _run(model, "laplace", start, guess, errors, report)
+        raise
+
+
+def _run(
+    model: Model, method: str, x: Array, near: Guess | Evaluation, errors: bool, report: Progress
+) -> Optimum:
+    """Under "auto" it is Laplace's method, for as long as that is as good as the other."""
+    objective, trace = approximation(model, method, model.options.reml), list[Step]()
+    bounds, vetting = _bounds(objective), Vetting(model, objective.settings)
+    try:
+        point = _first_point(objective, x, near, bounds)
+        watch = vetting.watch if method == "auto" else None
+        found = maximise(objective, point, bounds, errors, trace, report, watch)
     except Stalled as stalled:
-        raise failures.no_convergence(model, stalled, trace) from None
-    return _optimum(model, method, found, trace)
+        raise failures.no_convergence(model, method, stalled, trace) from None
+    if method != "auto":
+        return _optimum(model, method, found, trace)
+    vetting.confirm(found.point, found.peak.covariance)
+    return replace(_optimum(model, "laplace", found, trace), vetted=True)
 
 
 def _bounds(objective: Approximation) -> Bounds:
@@ -78,7 +112,9 @@ def _bounds(objective: Approximation) -> Bounds:
     )
 
 
-def _first_point(objective: Approximation, x: Array, guess: Guess, bounds: Bounds) -> Evaluation:
+def _first_point(
+    objective: Approximation, x: Array, guess: Guess | Evaluation, bounds: Bounds
+) -> Evaluation:
     p, parameters = objective.p, objective.model.parameters
     for rough in (True, False):
         try:
@@ -90,7 +126,8 @@ def _first_point(objective: Approximation, x: Array, guess: Guess, bounds: Bound
     # Confounded parameters have linearly dependent effects on the covariance. A start near a
     # boundary can look like that too, so only the default one is judged.
     if np.array_equal(x[p:], bounds.centre[p:]) and len(tied := dependent(point.curvature[p:, p:])):
-        raise failures.confounded([parameters.name(parameters.free[j]) for j in tied])
+        slots = [parameters.free[j] for j in tied]
+        raise failures.Confounded("; ".join(map(parameters.name, slots)), slots)
     return point
 
 

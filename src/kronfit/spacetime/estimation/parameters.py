@@ -75,7 +75,10 @@ class Parameters(Sequence[Parameter]):
             if not rows.multiplier.any():
                 raise NotEstimableError(f"The covariate of {term.label} is zero in every row.")
             variance /= np.mean(rows.multiplier**2)
-        kernels = [a.kernel.bind(points) for a, points in zip(term.axes, rows.points, strict=True)]
+        kernels = [
+            a.kernel.in_version(self._design.version).bind(points)
+            for a, points in zip(term.axes, rows.points, strict=True)
+        ]
         names = [name for kernel in kernels for name in kernel.bounds]
         dimensions = []
         for j, (axis, kernel, points) in enumerate(
@@ -92,7 +95,11 @@ class Parameters(Sequence[Parameter]):
             dimensions.append(Dimension.of(kernel, points, values, rows.index[j], slots, j))
             self._dimensions |= dict.fromkeys(slots.values(), dimensions[-1])
             if not kernel.stationary and kernel.domain != "areas":
-                variance /= np.mean(dimensions[-1].factor.variance(points))
+                if not (size := np.mean(dimensions[-1].factor.variance(points))) > 0:
+                    raise NotEstimableError(
+                        f"{term.label} needs two or more values of {axis.name}."
+                    )
+                variance /= size
         self._all[slot] = replace(
             self._all[slot], start=variance, low=1e-10 * variance, high=1e8 * variance
         )

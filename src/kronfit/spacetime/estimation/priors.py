@@ -12,6 +12,8 @@ from kronfit.arguments import number
 from kronfit.errors import InputError
 from kronfit.kernels.parameter import Parameter
 
+WITH_PRIORS = "variance", "range", "rho"
+
 
 @dataclass(frozen=True)
 class Prior:
@@ -25,7 +27,7 @@ class Prior:
     @classmethod
     def read(cls, parameter: Parameter, given: Any, dimension: int) -> "Prior":
         name = parameter.name
-        if name not in ("variance", "range", "rho"):
+        if name not in WITH_PRIORS:
             raise InputError(f"Priors apply to variance, range and rho, not to {name}.")
         if not isinstance(given, tuple | list) or len(given) != 2:
             raise InputError(f"The prior on {name} must be a pair (threshold, probability).")

@@ -6,6 +6,7 @@ reached go into the linear program that finds them (Konis 2007), so ordinary dat
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -67,8 +68,8 @@ def find_separation(X: Array, free: list[int], towards: Array) -> tuple[Array, A
     distinct, which = np.unique(moves / scale, axis=0, return_inverse=True)
     # The most rows that can be moved by 1 or more, with none moved backwards.
     count, width = distinct.shape
-    constraints = sparse.hstack([sparse.csr_array(-distinct), sparse.eye_array(count)])
-    bounds = [(None, None)] * width + [(0, 1)] * count
+    constraints: Any = sparse.hstack([sparse.csr_array(-distinct), sparse.eye_array(count)])
+    bounds: Any = [(None, None)] * width + [(0, 1)] * count
     cost = np.r_[np.zeros(width), -np.ones(count)]
     found = linprog(cost, constraints, np.zeros(count), bounds=bounds).x
     if found is None or not (found[width:] > 0.5).any():

@@ -80,7 +80,7 @@ class LinkedFamily(Family):
 
     def log_kernel(self, response: Response, eta: Array, values: Values) -> Array:
         jet = self._change(eta)
-        return self._kernel(response, eta if jet is None else jet[0], values)
+        return self._kernel(response, eta if jet is None else next(jet), values)
 
     def slopes(self, response: Response, eta: Array, values: Values) -> Slopes:
         if (jet := self._change(eta)) is None:
@@ -88,21 +88,22 @@ class LinkedFamily(Family):
         t, t1, t2, t3 = jet
         score, weight, weight_slope = self._slopes(response, t, values)
         return Slopes(
-            *_chain(score, weight, jet),
+            *_chain(score, weight, t1, t2),
             (weight_slope * t1 * t1 + 3 * weight * t2) * t1 - score * t3,
         )
 
     def information(self, response: Response, eta: Array, values: Values) -> Array:
         if (jet := self._change(eta)) is None:
             return self._information(response, eta, values)
-        return self._information(response, jet[0], values) * jet[1] ** 2
+        return self._information(response, next(jet), values) * next(jet) ** 2
 
     def sensitivities(self, response: Response, eta: Array, values: Values) -> Sensitivities:
         if (jet := self._change(eta)) is None:
             return self._sensitivities(response, eta, values)
+        t, t1, t2, _ = jet
         return {
-            name: Sensitivity(part.log_density, *_chain(part.score, part.weight, jet))
-            for name, part in self._sensitivities(response, jet[0], values).items()
+            name: Sensitivity(part.log_density, *_chain(part.score, part.weight, t1, t2))
+            for name, part in self._sensitivities(response, t, values).items()
         }
 
     def mean(self, eta: Array, values: Values) -> Array:
@@ -134,8 +135,7 @@ class LinkedFamily(Family):
         return np.asarray(self._sample(self._inside(eta), values, trials, rng), dtype=float)
 
 
-def _chain(score: Array, weight: Array, jet: Jet) -> tuple[Array, Array]:
-    _, t1, t2, _ = jet
+def _chain(score: Array, weight: Array, t1: Array, t2: Array) -> tuple[Array, Array]:
     return score * t1, weight * t1 * t1 - score * t2
 
 

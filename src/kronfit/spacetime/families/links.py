@@ -1,8 +1,8 @@
 """Links: the map from the linear predictor eta to the mean, and its average over a normal eta."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import ClassVar
 
 import numpy as np
@@ -10,8 +10,8 @@ from scipy import special
 
 from kronfit.arrays import Array
 
-Jet = tuple[Array, Array, Array, Array]
-"""A function of eta and its first three derivatives."""
+Jet = Iterator[Array]
+"""A function of eta and then, only if they are asked for, its first three derivatives."""
 
 
 def normal_density(x: Array) -> Array:
@@ -114,6 +114,14 @@ def _hermite() -> tuple[Array, Array]:
     return nodes, weights / weights.sum()
 
 
+def normal_average(
+    function: Callable[[Array], Array], centre: Array, variance: Array | float
+) -> Array:
+    """The mean of a smooth function of a normal variable, by Gauss-Hermite quadrature."""
+    sd = np.sqrt(variance)
+    return np.asarray(sum(w * function(centre + sd * z) for z, w in zip(*_hermite(), strict=True)))
+
+
 class Threshold(Link):
     """The mean is P(U < eta) for a variable U with a smooth density.
 
@@ -145,8 +153,7 @@ class Threshold(Link):
         centre, sd = np.broadcast_arrays(centre, np.sqrt(variance))
         out = np.empty(centre.shape)
         wide = sd > self.narrow
-        m, s = centre[~wide], sd[~wide]
-        out[~wide] = sum(w * given_z(m + s * z) for z, w in zip(*_hermite(), strict=True))
+        out[~wide] = normal_average(given_z, centre[~wide], sd[~wide] ** 2)
         m, s = centre[wide], sd[wide]
         weights = self.slope(self.grid) / self.slope(self.grid).sum()
         out[wide] = sum(w * given_u(m - u, s) for u, w in zip(self.grid, weights, strict=True))
@@ -193,54 +200,56 @@ LINKS: dict[str, Link] = {
 
 
 def _exponential(eta: Array) -> Jet:
-    mean = np.exp(eta)
-    return mean, mean, mean, mean
+    yield from [np.exp(eta)] * 4
 
 
 def _reciprocal(eta: Array) -> Jet:
-    r = 1 / np.where(eta > 0, eta, np.nan)
+    yield (r := 1 / np.where(eta > 0, eta, np.nan))
     square = r * r
-    return r, -square, 2 * square * r, -6 * square * square
+    yield from (-square, 2 * square * r, -6 * square * square)
 
 
-def _log_of_power(power: float) -> Callable[[Array], Jet]:
-    def jet(eta: Array) -> Jet:
-        r, r1, r2, _ = _reciprocal(eta)
-        return -power * np.log(r), power * r, power * r1, power * r2
-
-    return jet
+def _log_of_power(power: float, eta: Array) -> Jet:
+    jet = _reciprocal(eta)
+    yield -power * np.log(r := next(jet))
+    yield from (power * r, power * next(jet), power * next(jet))
 
 
 def _logit_of_probit(eta: Array) -> Jet:
-    below, above = special.log_ndtr(eta), special.log_ndtr(-eta)
+    tail = special.log_ndtr(-np.abs(eta))
+    rest = np.log1p(-np.exp(tail))
+    yield np.copysign(rest - tail, eta)
+    below, above = np.where(eta < 0, [tail, rest], [rest, tail])
     log_density = -0.5 * (eta * eta + np.log(2 * np.pi))
     a, b = np.exp(log_density - below), np.exp(log_density - above)
     a1, b1 = -a * (eta + a), b * (b - eta)
     a2, b2 = -a - a1 * (eta + 2 * a), b1 * (2 * b - eta) - b
-    return below - above, a + b, a1 + b1, a2 + b2
+    yield from (a + b, a1 + b1, a2 + b2)
 
 
 def _logit_of_cloglog(eta: Array) -> Jet:
     u = np.exp(np.clip(eta, -700.0, 200.0))
     p = -np.expm1(-u)
+    yield u + np.log(p)
     first = u / p
     rest = 1 - first * np.exp(-u)
     second = first * rest
-    return u + np.log(p), first, second, second * rest - first * (1 - rest) * (rest - u)
+    yield from (first, second, second * rest - first * (1 - rest) * (rest - u))
 
 
 def _logit_of_log(eta: Array) -> Jet:
     first = -1 / np.expm1(np.where(eta < 0, eta, np.nan))
+    yield eta + np.log(first)
     second = first * first * np.exp(eta)
-    return eta + np.log(first), first, second, second * (2 * first - 1)
+    yield from (first, second, second * (2 * first - 1))
 
 
 CHANGES: dict[tuple[str, str], Callable[[Array], Jet]] = {
     ("identity", "log"): _exponential,
     ("identity", "inverse"): _reciprocal,
-    ("log", "identity"): _log_of_power(1.0),
-    ("log", "sqrt"): _log_of_power(2.0),
-    ("log", "inverse"): _log_of_power(-1.0),
+    ("log", "identity"): partial(_log_of_power, 1.0),
+    ("log", "sqrt"): partial(_log_of_power, 2.0),
+    ("log", "inverse"): partial(_log_of_power, -1.0),
     ("logit", "probit"): _logit_of_probit,
     ("logit", "cloglog"): _logit_of_cloglog,
     ("logit", "log"): _logit_of_log,

@@ -18,16 +18,24 @@ _ORDER = 2.0 * np.arange(1, 8)
 
 
 def _series(x: Array, coefficients: Array) -> Array:
-    return np.polyval(coefficients[::-1], 1 / x / x)
+    square = 1 / x / x
+    total = coefficients[-1] * square
+    for coefficient in coefficients[-2:0:-1]:
+        total += coefficient
+        total *= square
+    return total + coefficients[0]
 
 
 def stirling_error(x: Array | float) -> Array:
     """lgamma(x) - (x - 1/2) log x + x - log(2 pi) / 2."""
-    small, large = np.minimum(x, _SHIFT), np.maximum(x, _SHIFT)
-    direct = special.gammaln(small) - (small - 0.5) * np.log(small) + small - np.log(2 * np.pi) / 2
-    return np.where(
-        small < _SHIFT, direct, _series(large, _BERNOULLI / _ORDER / (_ORDER - 1)) / large
+    x = np.asarray(x, float)
+    out, near = np.empty(x.shape), x < _SHIFT
+    small, large = x[near], x[~near]
+    out[near] = (
+        special.gammaln(small) - (small - 0.5) * np.log(small) + small - np.log(2 * np.pi) / 2
     )
+    out[~near] = _series(large, _BERNOULLI / _ORDER / (_ORDER - 1)) / large
+    return out
 
 
 def digamma_excess(x: Array | float) -> Array:

@@ -13,10 +13,12 @@ from kronfit.arrays import Array, Rng
 from kronfit.limits import require_memory
 from kronfit.linalg.blas import matmul, threads_for
 from kronfit.linalg.symmetric import root
+from kronfit.spacetime.estimation.model import Model
 from kronfit.spacetime.fields.grid import Field, Grid
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.fields.targets import Target, blocks
-from kronfit.spacetime.posterior.latent import Latent
+from kronfit.spacetime.posterior.latent import Latent, Moments
+from kronfit.spacetime.solvers.base import Posterior
 from kronfit.spacetime.solvers.remainder import lost_variance
 
 
@@ -67,13 +69,14 @@ class FieldSampler:
 
 
 class PriorSampler:
-    """The sum of the fields at `rows` fitted rows, and at the targets if there are any."""
+    """The sum of the fields at `rows` fitted rows, and at `new` ones if there are any."""
 
-    def __init__(self, fields: Sequence[Field], rows: int, targets: Sequence[Target] = ()) -> None:
-        self._rows, self._new = rows, len(targets[0]) if targets else 1
-        self._aimed = bool(targets)
+    def __init__(self, grids: Sequence[Grid], theta: Array, rows: int, new: Rows | None) -> None:
+        self._rows, self._new = rows, 1 if new is None else len(new.offset)
+        self._aimed = new is not None
         self._parts = [
-            FieldSampler(f, targets[k] if targets else None) for k, f in enumerate(fields)
+            FieldSampler(grid.at(theta), None if new is None else Target.on(grid, new.terms[k]))
+            for k, grid in enumerate(grids)
         ]
         self.size = rows + self._new + sum(part.size for part in self._parts)
 
@@ -90,12 +93,14 @@ class PriorSampler:
 class PosteriorSampler:
     """Negative weights cannot be drawn as noise. They enter by Gibbs sweeps on the others."""
 
-    def __init__(self, latent: Latent, targets: Sequence[Target] = ()) -> None:
-        self.prior = PriorSampler(latent.fields, latent.model.n, targets)
-        self._posterior, weights = latent.posterior, latent.posterior.weights
+    def __init__(
+        self, model: Model, theta: Array, posterior: Posterior, new: Rows | None = None
+    ) -> None:
+        self.prior = PriorSampler(model.grids, theta, model.n, new)
+        self._posterior, weights = posterior, posterior.weights
         self._negative, self._sweeps = np.maximum(-weights, 0.0), 1
         if self._negative.any():
-            self._posterior = latent.model.solver.condition(latent.theta, np.maximum(weights, 0.0))
+            self._posterior = model.solver.condition(theta, np.maximum(weights, 0.0))
             x, rate = np.random.default_rng(0).standard_normal((1, len(weights))), 0.0
             for _ in range(20):
                 x = self._posterior.solve(self._negative * x)
@@ -123,7 +128,7 @@ def posterior_draws(latent: Latent, rows: Rows, count: int, rng: Rng) -> Array:
     if not n:
         return draws
     with threads_for(latent.model.solver.order):
-        sampler = PosteriorSampler(latent, latent.targets(rows))
+        sampler = PosteriorSampler(latent.model, *latent.errors, rows)
         errors, pieces = rng.standard_normal((count, len(latent.x))), []
         for block in latent.blocks(rows):
             draws[:, block.rows] = block.mean + matmul(
@@ -141,7 +146,9 @@ def posterior_draws(latent: Latent, rows: Rows, count: int, rng: Rng) -> Array:
 def fitted_draw(latent: Latent, rng: Rng) -> Array:
     """One draw of eta at the fitted rows, given the estimates."""
     with threads_for(latent.model.solver.order):
-        return latent.point.eta + latent.point.shift + PosteriorSampler(latent).draw(1, rng)[0][0]
+        error = PosteriorSampler(latent.model, latent.theta, latent.posterior).draw(1, rng)[0][0]
+    eta = latent.point.eta + latent.point.shift + error
+    return latent.at_limits(latent.model.rows, Moments(eta, eta, eta, eta)).mean
 
 
 def prior_eta(
@@ -154,13 +161,12 @@ def prior_eta(
     new: bool = False,
 ) -> Array:
     """Draws of eta, one a row, with fresh values of every term: at fitted or `new` rows."""
-    n, fields = len(rows.offset), [grid.at(theta) for grid in grids]
+    n = len(rows.offset)
     require_memory(24.0 * count * n, f"{count:,} draws at {n:,} rows", "Ask for fewer draws.")
     eta = np.tile(rows.offset + matmul(beta[None], rows.X.T), (count, 1))
-    targets = [Target.on(*pair) for pair in zip(grids, rows.terms, strict=True) if new]
-    if fields and n:
+    if grids and n:
         with threads_for(max(size for grid in grids for size in grid.shape)):
-            sampler = PriorSampler(fields, grids[0].rows, targets)
+            sampler = PriorSampler(grids, theta, grids[0].rows, rows if new else None)
             for part in blocks(count, sampler.size):
-                eta[part] += sampler.draw(part.stop - part.start, rng)[bool(targets)]
+                eta[part] += sampler.draw(part.stop - part.start, rng)[new]
     return eta

@@ -4,6 +4,7 @@ Their uncertainty enters by the delta method, as in Kass and Steffey (1989).
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -13,21 +14,24 @@ import numpy as np
 from kronfit.arrays import Array
 from kronfit.linalg.blas import matmul, threads_for
 from kronfit.spacetime.estimation.approximation import defined
+from kronfit.spacetime.estimation.boundary import off_zero
 from kronfit.spacetime.estimation.conditional import Conditional
 from kronfit.spacetime.estimation.mode import SETTLED
 from kronfit.spacetime.estimation.model import Model
 from kronfit.spacetime.estimation.optimum import Optimum, approximation
 from kronfit.spacetime.fields.grid import Field
 from kronfit.spacetime.fields.rows import Rows
-from kronfit.spacetime.fields.targets import Target, cross_rows, split
-from kronfit.spacetime.solvers.base import Stopping
+from kronfit.spacetime.fields.targets import Target, cross_rows, prior_variance, split
+from kronfit.spacetime.search.objective import Undefined
+from kronfit.spacetime.solvers.base import Posterior, Stopping
 
 STEP = 1e-6  # of a working parameter, to differentiate covariances with new rows
 
 
 class Moments(NamedTuple):
-    """By row. `mean` is the mode plus the first-order correction for the posterior's skew.
-    `latent` is the variance given the estimates, and `variance` adds their uncertainty."""
+    """By row. `mode` is the normal approximation's centre. Under Laplace's method, `mean` adds
+    the first-order correction for skew. `latent` is the variance given the estimates, and
+    `variance` adds their uncertainty."""
 
     mode: Array
     mean: Array
@@ -48,6 +52,7 @@ class RowBlock(NamedTuple):
 class Latent:
     def __init__(self, model: Model, optimum: Optimum) -> None:
         self.model, self.x, self._root = model, optimum.x, optimum.root
+        self._optimum = optimum
         problem, method = Conditional(model, optimum.x), approximation(model, optimum.method, False)
         tolerance = SETTLED * (1e-3 if model.solver.exact else 1 + 1e-2 * model.n)
         with threads_for(model.solver.order), defined():
@@ -61,6 +66,7 @@ class Latent:
             point = method.assess(problem, normal, len(self.x), precise=True)
         self.theta, self.values, self.a = problem.theta, problem.values, normal.a
         self.posterior, self.fields = normal.posterior, normal.posterior.fields
+        self.variances = normal.sweep.variances
         self.point = replace(point, tangent=np.zeros(0))
         # The prediction is K* a, so these vectors give it, its skew and its derivatives in x.
         duals, slopes = -weights * point.tangent, model.parameters.slopes(self.x)
@@ -68,6 +74,69 @@ class Latent:
             for j in model.parameters.positions([slot]):
                 duals[j] += slopes[j] * by_score
         self._vectors = np.vstack([self.a, point.u, matmul(self._root.T, duals)])
+        #: The slope of each row's expected score in its posterior variance.
+        self._by_variance = np.zeros(model.n)
+        if normal.sites is not None:
+            self._by_variance = -0.5 * normal.sites.growth * normal.sites.weights
+        elif normal.by_centre is not None:
+            self._by_variance = normal.by_centre / np.maximum(self.variances, 1e-300)
+
+    @cached_property
+    def _mean_vectors(self) -> Array:
+        """The same for the mean, which also moves because the rows' variances do."""
+        model, vectors = self.model, self._vectors.copy()
+        slopes = (
+            {}
+            if model.exact
+            else self.variance_slopes(self.variances, self.prior_variances(model.rows))
+        )
+        if slopes:
+            forces = self._by_variance * np.array(list(slopes.values()))
+            duals = forces - self.posterior.weights * self.posterior.solve(forces)
+            vectors[2:] += matmul(self._root[list(slopes)].T, duals)
+        return vectors
+
+    def prior_variances(self, rows: Rows) -> Array:
+        """Of each term at each row."""
+        pairs = zip(self.model.grids, rows.terms, strict=True)
+        parts = [prior_variance(grid.at(self.theta), Target.on(grid, own)) for grid, own in pairs]
+        return np.reshape(parts, (-1, len(rows.offset)))
+
+    def variance_slopes(self, variance: Array, prior: Array) -> dict[int, Array]:
+        """The slopes of rows' posterior variances in the terms' log variances, by place in x.
+
+        v^2 K_k / K^2 is exact for a row that is independent of the others or far from all data. It
+        is too low in between, but only where v is small.
+        """
+        left = (variance / np.maximum(prior.sum(axis=0), 1e-300)) ** 2
+        at = self.model.parameters.position
+        return {
+            at[grid.slot]: left * own
+            for grid, own in zip(self.model.grids, prior, strict=True)
+            if grid.slot in at
+        }
+
+    @cached_property
+    def errors(self) -> tuple[Array, Posterior]:
+        """theta, and the posterior there, for the errors of predictions: see `off_zero`."""
+        model, optimum = self.model, self._optimum
+        method = approximation(model, optimum.method, False)
+        with threads_for(model.solver.order), suppress(Undefined), defined():
+            if (
+                model.design.version > 1
+                and (x := off_zero(method, optimum, self.point.value)) is not None
+            ):
+                problem = Conditional(model, x)
+                return problem.theta, method.approximate(problem, optimum.guess, 1e-2).posterior
+        return self.theta, self.posterior
+
+    def at_limits(self, rows: Rows, moments: Moments) -> Moments:
+        """With a finite stand-in, and no variance, where eta is infinite."""
+        limit = self.model.limits.of(rows.X)
+        if not np.isinf(limit).any():
+            return moments
+        edge = self.model.family.edge(limit)
+        return Moments(*np.where(np.isinf(limit), [edge, edge, 0 * edge, 0 * edge], moments))
 
     @cached_property
     def _nudged(self) -> list[list[tuple[int, Field]]]:
@@ -93,7 +162,11 @@ class Latent:
             targets.append(target)
         return targets
 
-    def blocks(self, rows: Rows, term: int | None = None) -> Iterator[RowBlock]:
+    def blocks(
+        self, rows: Rows, term: int | None = None, of_mean: bool = False
+    ) -> Iterator[RowBlock]:
+        """The effects are on the centre or, `of_mean`, on the mean, if that differs."""
+        vectors = self._mean_vectors if of_mean or self.point.sites else self._vectors
         model, whole = self.model, self.targets(rows, term)
         beta, by_error = (
             model.coefficients.beta(self.x),
@@ -101,14 +174,14 @@ class Latent:
         )
         for part in split([f.grid for f in self.fields], whole, len(rows.offset)):
             targets = [target.take(part) for target in whole]
-            sums = np.zeros((len(self._vectors), len(part)))
+            sums = np.zeros((len(vectors), len(part)))
             for field, target, nudged in zip(self.fields, targets, self._nudged, strict=True):
-                own = cross_rows(field, target, self._vectors)
+                own = cross_rows(field, target, vectors)
                 sums += own
                 for j in model.parameters.positions([field.grid.slot]):  # the log of a variance
                     sums[2:] += np.outer(self._root[j], own[0])
                 for j, moved in nudged:
-                    change = cross_rows(moved, target, self._vectors[:1])[0] - own[0]
+                    change = cross_rows(moved, target, vectors[:1])[0] - own[0]
                     sums[2:] += np.outer(self._root[j], change / STEP)
             if term is None:
                 X = rows.X[part]
@@ -123,11 +196,17 @@ class Latent:
             for block in self.blocks(rows, term) if len(rows.offset) else ():
                 latent = np.maximum(self.posterior.variance_at(block.targets), 0.0)
                 latent = np.broadcast_to(latent, block.mode.shape)
-                total = latent + np.einsum("kn,kn->n", block.effects, block.effects)
+                total = np.einsum("kn,kn->n", block.effects, block.effects)
+                errors = self.errors[1]
+                total += (
+                    latent
+                    if errors is self.posterior
+                    else np.maximum(errors.variance_at(block.targets), latent)
+                )
                 result[:, block.rows] = block.mode, block.mean, latent, total
-        return Moments(*result)
+        return Moments(*result) if term is not None else self.at_limits(rows, Moments(*result))
 
     def krige(self, targets: Sequence[Target], vectors: Array) -> Array:
         """K* v for each vector, summed over the terms."""
-        pairs = zip(self.fields, targets, strict=True)
+        pairs = zip(self.errors[1].fields, targets, strict=True)
         return np.sum([cross_rows(field, target, vectors) for field, target in pairs], axis=0)

@@ -40,9 +40,15 @@ class Forecast:
         (Student's t), so the panels crowd around the peak of each factor and of their product.
         """
         response, sd = Response(y, self.trials), np.sqrt(self.variance) + 1e-100
+        if self.family.quadratic:
+            at = self.family.slopes(response, self.centre, self.values)
+            wider = 1 + at.weight * self.variance
+            gained = at.score**2 * self.variance / wider - np.log(wider)
+            return self.family.log_density(response, self.centre, self.values) + gained / 2
 
         def likelihood(z: Array) -> Array:
-            kernel = self.family.log_kernel(response, self.centre + sd * z, self.values)
+            eta = np.clip(self.centre + sd * z, *sorted(self.family.edges))
+            kernel = self.family.log_kernel(response, eta, self.values)
             return np.where(np.isnan(kernel), -np.inf, kernel)
 
         def curvature(z: Array) -> Array:
@@ -78,16 +84,21 @@ def score_rows(parts: Sequence[Forecast], y: Array, level: float, rng: Rng) -> d
     """`log_score`, `crps` and `covered`. Two parts are those of a hurdle model."""
     chunks = [slice(first, first + _CHUNK) for first in range(0, len(y), _CHUNK)]
     scored = [_score([part.take(c) for part in parts], y[c], level, rng) for c in chunks]
-    return {name: np.concatenate([chunk[name] for chunk in scored]) for name in scored[0]}
+    joined = {name: np.concatenate([chunk[name] for chunk in scored]) for name in scored[0]}
+    return {"log_score": log_scores(parts, y)} | joined
+
+
+def log_scores(parts: Sequence[Forecast], y: Array) -> Array:
+    first, *amounts = parts
+    scores = np.zeros(len(y))
+    for chunk in (np.arange(k, min(k + _CHUNK, len(y))) for k in range(0, len(y), _CHUNK)):
+        scores[chunk] = first.take(chunk).log_density(1.0 * (y[chunk] > 0) if amounts else y[chunk])
+        if amounts and len(present := chunk[y[chunk] > 0]):
+            scores[present] += amounts[0].take(present).log_density(y[present])
+    return scores
 
 
 def _score(parts: Sequence[Forecast], y: Array, level: float, rng: Rng) -> dict[str, Array]:
-    if len(parts) == 1:
-        log_score = parts[0].log_density(y)
-    else:
-        log_score = parts[0].log_density((y > 0).astype(float))
-        if (present := y > 0).any():
-            log_score[present] += parts[1].take(present).log_density(y[present])
     errors = np.sort(np.prod([part.sample(DRAWS, rng) for part in parts], axis=0), axis=0) - y
     # E|X - y| - E|X - X'| / 2, with the second term unbiased, from the order statistics.
     gini = (2 * np.arange(DRAWS) - (DRAWS - 1)) / (DRAWS * (DRAWS - 1))
@@ -98,7 +109,6 @@ def _score(parts: Sequence[Forecast], y: Array, level: float, rng: Rng) -> dict[
     high = (np.sum(errors <= 0, axis=0) + 1) / (DRAWS + 1)
     inside = np.minimum(high, (1 + level) / 2) - np.maximum(low, (1 - level) / 2)
     return {
-        "log_score": log_score,
         "crps": crps,
         "covered": np.maximum(inside, 0.0) / (high - low),
     }

@@ -2,52 +2,27 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
+from kronfit.arrays import Array
 from kronfit.kernels.radial import extent, spacing
 from kronfit.linalg.blas import threads_for
+from kronfit.spacetime.estimation.automatic import movement, propagated
+from kronfit.spacetime.estimation.failures import remedies
 from kronfit.spacetime.estimation.model import build_model
 from kronfit.spacetime.estimation.optimum import approximation
 from kronfit.spacetime.fields.grid import Dimension
 from kronfit.spacetime.fields.knots import place_knots, spatial_axis
 from kronfit.spacetime.results.estimates import Estimates
+from kronfit.spacetime.results.findings import Checks, Finding
 from kronfit.spacetime.search.objective import Undefined
+from kronfit.text import listed, option
 
 NEAR = 4.0  # on the working scale: this close to a bound, a flat parameter counts as on it
-SKEWED = 0.15  # see `Evaluation.skewness`; real survey and disease data give less than half of this
-PEAK_DISTANCE, KNOT_SHIFT = 0.1, 0.5  # in standard errors
-
-_SKEW = (
-    "The random effects' posterior is far from normal, as it is for very sparse counts, so the "
-    "variances and the intercept may be badly biased. Pool the rows into larger areas or periods, "
-    "or give the variances priors."
-)
-
-
-class Finding(NamedTuple):
-    name: str
-    ok: bool
-    message: str
-
-
-class Checks(tuple[Finding, ...]):
-    """True when every finding is fine."""
-
-    @property
-    def failures(self) -> list[Finding]:
-        return [finding for finding in self if not finding.ok]
-
-    @property
-    def ok(self) -> bool:
-        return not self.failures
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def __repr__(self) -> str:
-        return "\n".join(f"{'ok  ' if f.ok else 'FAIL'} {f.name}: {f.message}" for f in self)
+PEAK_DISTANCE, LAPLACE_SHIFT, KNOT_SHIFT = 0.1, 0.25, 0.5  # in standard errors
+LAPLACE_SHARE = 0.02  # of an estimate
+BROKEN = 1.0  # the skewness past which Laplace's method has peaks that the likelihood lacks
 
 
 def check(fit: Estimates) -> Checks:
@@ -56,14 +31,12 @@ def check(fit: Estimates) -> Checks:
     for name, faults, fine in (
         ("curvature", ridge, "The likelihood curves down in every direction that is free."),
         ("boundary", boundary, "No parameter is at a boundary."),
-        (
-            "laplace",
-            [_SKEW] * (fit.latent.point.skewness > SKEWED),
-            "The posterior is near normal.",
-        ),
+        ("separation", list(_separation(fit)), "Every coefficient is finite."),
         ("range", list(_ranges(fit)), "The sites can identify every range."),
     ):
         findings += [Finding(name, False, fault) for fault in faults] or [Finding(name, True, fine)]
+    if fit.optimum.method == "laplace" and not fit.model.exact:
+        findings.append(_laplace(fit))
     if any(knots is not None for knots in fit.model.knots.values()):
         findings.append(_knots(fit))
     return Checks(findings)
@@ -77,7 +50,54 @@ def _gradient(fit: Estimates) -> Finding:
     message = (
         f"By the gradient there, the estimates are {distance:.1g} standard errors from the peak."
     )
-    return Finding("gradient", fine, message + " Refit with start=fit." * (not fine))
+    return Finding("gradient", fine, message + " Their intervals may be as far off." * (not fine))
+
+
+def _separation(fit: Estimates) -> Iterator[str]:
+    estimate, pinned = fit.coef["estimate"], fit.model.limits.pinned
+    if pinned is not None:
+        yield (
+            f"In {pinned.sum():,} rows {fit.design.response} is always zero, or always a success, and "
+            f"{listed(estimate.index[np.isinf(estimate)], quotes=False)} can pick those rows out: "
+            "the estimate is infinite. Such rows are predicted at that limit, with no interval. "
+            "The other results hold."
+        )
+    if estimate.isna().any():
+        unknown = listed(estimate.index[estimate.isna()], quotes=False)
+        yield f"No row is left to estimate {unknown}, so predictions that depend on it are empty."
+
+
+def _most_moved(fit: Estimates, bias: Array, share: float = 0.0) -> tuple[str, float]:
+    """The estimate that a Newton step on this gradient moves most, of those that move by `share`
+    of their size, and by how many standard errors."""
+    model, root = fit.model, fit.optimum.root
+    in_errors, shares = movement(model, fit.optimum.x, root @ (root.T @ bias), root @ root.T)
+    names = [
+        *fit.design.columns[: len(in_errors) - len(model.parameters.free)],
+        *map(model.parameters.name, model.parameters.free),
+    ]
+    moved = np.r_[in_errors * (shares > share), 0.0]
+    return [*names, "none"][moved.argmax()], float(moved.max())
+
+
+def _laplace(fit: Estimates) -> Finding:
+    if fit.optimum.vetted:
+        return Finding("laplace", True, "Expectation propagation would give the same estimates.")
+    point, advice = fit.at_estimates, f" Refit with {option('method', 'ep')}."
+    advice = advice if fit.model.options.method == "laplace" else " That did not converge here."
+    try:
+        if point.skewness > BROKEN:
+            raise Undefined
+        with threads_for(fit.model.solver.order):
+            bias = propagated(fit.model, point, fit.reml).gradient - point.gradient
+    except Undefined:
+        message = "The posterior is far from normal, so these estimates may be far from those of"
+        return Finding("laplace", False, f"{message} expectation propagation.{advice}")
+    name, shift = _most_moved(fit, np.pad(bias, (len(fit.optimum.x) - len(bias), 0)), LAPLACE_SHARE)
+    if shift < LAPLACE_SHIFT:
+        return Finding("laplace", True, "Expectation propagation would give the same estimates.")
+    message = f"Expectation propagation would move {name} by {shift:.2g} standard errors."
+    return Finding("laplace", False, message + advice)
 
 
 def _undetermined(fit: Estimates) -> tuple[list[str], list[str]]:
@@ -93,7 +113,7 @@ def _undetermined(fit: Estimates) -> tuple[list[str], list[str]]:
             dead.add(owner)
             boundary.append(
                 f"The variance of {owner} is at its boundary, 0, so the term's parameters have no "
-                "standard errors. Drop the term, or give the variance a prior."
+                f"standard errors. {remedies(model.parameters, [slot], 'drop the term')}"
             )
         elif abs(x - bound) < NEAR or not fit.optimum.root[j].any():
             limit = p.scale.natural(-np.inf if below else np.inf)
@@ -104,10 +124,11 @@ def _undetermined(fit: Estimates) -> tuple[list[str], list[str]]:
                 + advice
             )
         else:
-            ridge.append(model.parameters.name(slot))
+            ridge.append(slot)
+    names = "; ".join(map(model.parameters.name, ridge))
     message = (
-        f"The likelihood is flat along a combination of {'; '.join(ridge)}, so these have no "
-        "standard errors. Hold one of them fixed, give it a prior, or simplify the model."
+        f"The likelihood is flat along a combination of {names}, so these have no standard "
+        f"errors. {remedies(model.parameters, ridge, 'hold one of them fixed', 'simplify the model')}"
     )
     return boundary, [message] * bool(ridge)
 
@@ -129,7 +150,12 @@ def _ranges(fit: Estimates) -> Iterator[str]:
     for term, rows, grid in zip(fit.design.terms, fit.rows.terms, model.grids, strict=True):
         for d, factor in zip(grid.dimensions, grid.at(fit.theta).factors, strict=True):
             slot, distance = d.slots.get("range"), factor.kernel.practical_range(factor.values)
-            if distance is None or slot not in model.parameters.free or d.source is None:
+            if (
+                distance is None
+                or slot is None
+                or slot not in model.parameters.free
+                or d.source is None
+            ):
                 continue
             if fit.optimum.undetermined[model.parameters.position[slot]]:
                 continue
@@ -139,13 +165,13 @@ def _ranges(fit: Estimates) -> Iterator[str]:
             if distance < near:
                 yield (
                     f"{start}few sites are closer than {near:.3g}, so the range is poorly "
-                    "identified. Use iid() for that factor, or give the range a prior."
+                    f"identified. {remedies(model.parameters, [slot], 'use iid() for that factor')}"
                 )
             elif distance > 3 * far:
                 yield (
                     f"{start}the sites span only {far:.3g}, so the range and the variance are "
-                    "poorly told apart. Predictions are little affected. Add a trend, or give the "
-                    "range a prior."
+                    "poorly told apart. Predictions are little affected. "
+                    + remedies(model.parameters, [slot], "hold the range fixed")
                 )
 
 
@@ -164,24 +190,19 @@ def _knots(fit: Estimates) -> Finding:
     trial = build_model(fit.design, fit.rows, fit.family, options)
     try:
         with threads_for(trial.solver.order):
-            point = approximation(trial, fit.method, False).evaluate(
+            point = approximation(trial, fit.optimum.method, False).evaluate(
                 fit.optimum.x, fit.optimum.guess, 1e-2
             )
     except Undefined:
         return Finding(
             "knots", False, f"With {' and '.join(phrases)} the model has no mode. Raise knots=."
         )
-    root = fit.optimum.root
-    step = root.T @ (point.gradient - (fit.latent.point.gradient if fit.reml else 0.0))
-    each = np.vstack([model.coefficients.jacobian @ root[: model.p], root[model.p :]])
-    shifts = np.abs(each @ step) / np.maximum(np.linalg.norm(each, axis=1), 1e-300)
-    worst = int(shifts.argmax())
-    name = [*fit.design.columns, *map(model.parameters.name, model.parameters.free)][worst]
-    fine = bool(shifts[worst] < KNOT_SHIFT)
+    name, shift = _most_moved(fit, point.gradient - (fit.latent.point.gradient if fit.reml else 0))
+    fine = shift < KNOT_SHIFT
     return Finding(
         "knots",
         fine,
         f"With {' and '.join(phrases)}, the estimate that moves most is {name}, by "
-        f"{shifts[worst]:.2f} standard errors."
+        f"{shift:.2f} standard errors."
         + ("" if fine else " More knots would change the answer: raise knots=."),
     )

@@ -1,6 +1,6 @@
 """The estimates of one model, as tables."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from numpy.linalg import matrix_rank
 from scipy.special import ndtr, ndtri
 
 from kronfit.arguments import number
@@ -17,11 +18,14 @@ from kronfit.limits import require_memory
 from kronfit.linalg.blas import threads_for
 from kronfit.linalg.kronecker import Kronecker
 from kronfit.spacetime.estimation.approximation import Evaluation, Guess
+from kronfit.spacetime.estimation.failures import Confounded
 from kronfit.spacetime.estimation.model import Model, build_model
 from kronfit.spacetime.estimation.optimum import Optimum, approximation
 from kronfit.spacetime.estimation.restarts import best_optimum
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.posterior.latent import Latent
+
+ABSORBED = 1e-7  # of its start: a residual variance that a term has taken over
 
 
 def z_value(level: float) -> float:
@@ -42,7 +46,6 @@ class Estimates:
         self.design, self.rows, self.family = model.design, model.rows, model.family
         self.formula, self.reml = model.design.formula, model.options.reml
         self.solver, self.beta = model.solver.name, model.coefficients.beta(optimum.x)
-        self.method = optimum.method
         self.theta = model.parameters.natural(optimum.x)
         self.family_values = model.parameters.family_values(self.theta)
 
@@ -60,7 +63,7 @@ class Estimates:
         if not self.reml:
             return point
         with threads_for(model.solver.order):
-            return approximation(model, self.method, True).evaluate(
+            return approximation(model, self.optimum.method, True).evaluate(
                 self.optimum.x[model.p :], self.optimum.guess, 1e-5
             )
 
@@ -71,32 +74,32 @@ class Estimates:
     @cached_property
     def vcov(self) -> pd.DataFrame:
         """The covariance of the coefficients. It allows for the other parameters' uncertainty."""
-        root, names = self.coefficient_root, list(self.design.columns)
+        names, finite = list(self.design.columns), np.isfinite(self.coef["estimate"].to_numpy())
+        root = np.where(finite[:, None], self.coefficient_root, np.nan)
         return pd.DataFrame(root @ root.T, names, names)
 
     @cached_property
     def coef(self) -> pd.DataFrame:
         """One row for each column of the design, with 95% Wald intervals."""
-        se = np.linalg.norm(self.coefficient_root, axis=1)
-        return interval_table(
-            self.beta, np.where(se > 0, se, np.nan), 0.95, list(self.design.columns)
+        return self._combinations(np.eye(len(self.beta)), 0.95, list(self.design.columns))
+
+    def _combinations(self, matrix: Array, level: float, index: Any) -> pd.DataFrame:
+        """Those that separation makes infinite, or that the rows leave unknown, have no error."""
+        limit, se = (
+            self.model.limits.of(matrix),
+            np.linalg.norm(matrix @ self.coefficient_root, axis=1),
         )
+        se[(se == 0) | (limit != 0)] = np.nan
+        return interval_table(matrix @ self.beta + limit, se, level, index)
 
-    @cached_property
-    def params(self) -> pd.DataFrame:
-        """The covariance and family parameters. Intervals are Wald on the working scale.
-
-        A parameter that is held fixed, at a boundary or not determined has no standard error.
-        """
-        parameters, optimum, z = self.model.parameters, self.optimum, z_value(0.95)
-        errors = np.full((len(parameters), 3), np.nan)
-        for slot, j in parameters.position.items():
-            scale, x, se = parameters[slot].scale, optimum.x[j], np.linalg.norm(optimum.root[j])
-            if se > 0 and not optimum.undetermined[j]:
-                errors[slot] = se * scale.slope(x), *map(scale.natural, (x - z * se, x + z * se))
-        names = {"term": parameters.owners, "parameter": [p.name for p in parameters]}
-        numbers = dict(zip(("se", "lower", "upper"), errors.T, strict=True))
-        return pd.DataFrame(names | {"estimate": self.theta} | numbers)
+    @property
+    def n_estimated(self) -> int:
+        """Infinite coefficients count too."""
+        limits = self.model.limits
+        infinite = (
+            0 if limits.pinned is None else matrix_rank(self.rows.X[limits.pinned] @ limits.null)
+        )
+        return len(self.optimum.x) + int(infinite)
 
     @property
     def terms(self) -> list[str]:
@@ -157,15 +160,13 @@ class Estimates:
             raise InputError(
                 f"There is no coefficient {', '.join(unknown)}. There are: {', '.join(names)}."
             )
-        se = np.linalg.norm(matrix @ self.coefficient_root, axis=1)
-        table = interval_table(
-            matrix @ self.beta, np.where(se > 0, se, np.nan), level, weights.index
-        )
+        table = self._combinations(matrix, level, weights.index)
         return table.assign(pvalue=2 * ndtr(-np.abs(table["estimate"] / table["se"])))
 
     def refit(self, rows: Rows | None = None, *, errors: bool = True, **changes: Any) -> Self:
-        """The same model on other coded rows or with other `Options`, started from this fit."""
-        options = replace(replace(self.model.options, knots=self.model.knots), **changes)
+        """The same model on other coded rows or with other `Options`, by this fit's method."""
+        kept: dict[str, Any] = {"knots": self.model.knots, "method": self.optimum.method}
+        options = replace(self.model.options, **kept | changes)
         model = build_model(self.design, self.rows if rows is None else rows, self.family, options)
         return self.of(model, self, errors, self.part)
 
@@ -175,7 +176,25 @@ class Estimates:
     ) -> Self:
         """Fit from earlier estimates or named values, if any, with standard `errors` or none."""
         warm = None if start is None else _warm_start(model, start)
-        return cls(model, best_optimum(model, warm, errors), part)
+        try:
+            return cls(model, best_optimum(model, warm, errors), part)
+        except Confounded as tie:
+            if not (fixed := _absorbing(model, tie.slots)):
+                raise
+        options = replace(model.options, fixed={**model.options.fixed, **fixed})
+        return cls.of(
+            build_model(model.design, model.rows, model.family, options), start, errors, part
+        )
+
+
+def _absorbing(model: Model, tied: Sequence[int]) -> dict[str, float]:
+    """The residual variance, held at next to nothing, if an unstructured term has room for it."""
+    parameters = model.parameters
+    residual = parameters.family_slots.get("dispersion")
+    saturated = [g for g in model.grids if any(d.factor.kernel.saturated for d in g.dimensions)]
+    if residual is None or residual not in tied or not any(grid.slot in tied for grid in saturated):
+        return {}
+    return {parameters.name(residual): ABSORBED * parameters[residual].start}
 
 
 def _warm_start(model: Model, start: Estimates | Mapping[str, float]) -> tuple[Array, Guess]:

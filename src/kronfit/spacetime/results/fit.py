@@ -8,8 +8,10 @@ import pandas as pd
 
 from kronfit.arrays import Array
 from kronfit.errors import InputError
-from kronfit.spacetime.results.check import Checks, check
+from kronfit.spacetime.results.check import check
 from kronfit.spacetime.results.estimates import Estimates
+from kronfit.spacetime.results.findings import Checks
+from kronfit.spacetime.results.parameters import correlations, parameter_table
 from kronfit.spacetime.results.profile import profile
 from kronfit.spacetime.results.result import Result
 from kronfit.spacetime.results.summary import Text, summarise
@@ -42,15 +44,28 @@ class Fit(Estimates, Result):
         """Profile-likelihood intervals for these coefficients or parameters (default: `params`)."""
         return profile(self, names, level)
 
+    def correlations(self, term: str | int | None = None, *, level: float = 0.95) -> pd.DataFrame:
+        """For each pair of a term's labelled levels: estimate, se, lower, upper."""
+        return correlations(self, self.term_number(term), level)
+
+    @cached_property
+    def params(self) -> pd.DataFrame:
+        """The covariance and family parameters. Intervals are Wald on the working scale.
+
+        A parameter that is held fixed, at a boundary or not determined has no standard error.
+        """
+        return parameter_table(self)
+
     @cached_property
     def _checks(self) -> Checks:
-        return check(self)
+        own = [] if self.part else [self.loo().finding(self.family_name)]
+        return Checks([*check(self), *own])
 
     def check(self) -> Checks:
         return self._checks
 
     def summary(self) -> Text:
-        return summarise(self, self.check())
+        return summarise(self, self.params, self.check())
 
     def to_dict(self) -> dict[str, Any]:
         return self._figures() | {

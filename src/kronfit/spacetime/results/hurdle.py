@@ -14,10 +14,10 @@ from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.formula.design import Design
 from kronfit.spacetime.formula.expansion import is_call, summands
 from kronfit.spacetime.formula.syntax import parse
-from kronfit.spacetime.results.check import Checks
+from kronfit.spacetime.results.findings import Checks
 from kronfit.spacetime.results.fit import Fit
 from kronfit.spacetime.results.result import Result
-from kronfit.spacetime.results.summary import Text
+from kronfit.spacetime.results.summary import Text, wrapped
 
 
 class Parts(NamedTuple):
@@ -95,14 +95,14 @@ class HurdleFit(Result):
         return self._stacked("params")
 
     def check(self) -> Checks:
-        return Checks(
-            f._replace(name=f"{fit.part} {f.name}") for fit in self.parts for f in fit.check()
-        )
+        own = [f._replace(name=f"{fit.part} {f.name}") for fit in self.parts for f in fit.check()]
+        return Checks([*own, self.loo().finding(self.family_name)])
 
     def summary(self) -> Text:
         figures = f"log-likelihood {self.loglik:.3f}; AIC {self.aic:.1f}"
-        head = f"Hurdle model {self.family_name}: {figures}"
-        return Text("\n\n".join([head, *(f"Part: {f.part}\n{f.summary()}" for f in self.parts)]))
+        lines = [f"Hurdle model {self.family_name}: {figures}"]
+        lines += [f"Part: {fit.part}\n{fit.summary()}" for fit in self.parts]
+        return Text("\n\n".join(lines + wrapped([], Checks(self.check()[-1:]))))
 
     def to_dict(self) -> dict[str, Any]:
         parts = {part: fit.to_dict() for part, fit in self.parts._asdict().items()}
@@ -111,5 +111,6 @@ class HurdleFit(Result):
             "params": [
                 {"part": part} | row for part, own in parts.items() for row in own["params"]
             ],
+            "check": [finding._asdict() for finding in self.check()],
             "parts": parts,
         }

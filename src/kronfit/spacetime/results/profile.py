@@ -33,6 +33,8 @@ class _Profile:
             if fit.reml:
                 raise InputError("REML has no likelihood for coefficients. Fit with reml=False.")
             self.name, (self.estimate, self.se) = key, fit.coef.loc[key, ["estimate", "se"]]
+            if not math.isfinite(self.estimate):
+                raise InputError(f"{key} has no finite estimate, so it has no profile.")
             self.parameter = Parameter(key, Real(), self.estimate, -math.inf, math.inf)
             held = key in model.options.fixed
         else:

@@ -1,5 +1,6 @@
 """What every result of `kronfit.glmm` can do, whether it has one linear predictor or two."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,20 +11,28 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from kronfit.arguments import one_of, whole_number
+from kronfit.arguments import number, one_of, whole_number
 from kronfit.arrays import Array, Seed, generator_from
-from kronfit.errors import NotEstimableError
+from kronfit.errors import FitWarning, InputError, NotEstimableError
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.formula.design import Design
 from kronfit.spacetime.formula.groups import read_grouping
+from kronfit.spacetime.posterior.cavity import leave_one_out
+from kronfit.spacetime.posterior.latent import Moments
 from kronfit.spacetime.posterior.scores import Forecast
-from kronfit.spacetime.results.check import Checks
 from kronfit.spacetime.results.estimates import Estimates
-from kronfit.spacetime.results.predict import Predictor
+from kronfit.spacetime.results.findings import Checks
+from kronfit.spacetime.results.loo import LeaveOneOut
+from kronfit.spacetime.results.original import Transformation
+from kronfit.spacetime.results.predict import linear_table, response_table
+from kronfit.spacetime.results.predictor import Predictor
 from kronfit.spacetime.results.residuals import residuals
 from kronfit.spacetime.results.summary import Text
+from kronfit.spacetime.results.totals import total_table
+from kronfit.text import option
 
 T = TypeVar("T")
+SCALES = "response", "original", "link"
 
 
 class Result(ABC):
@@ -69,7 +78,7 @@ class Result(ABC):
         return str(self.summary())
 
     def _figures(self) -> dict[str, Any]:
-        names = "reml", "solver", "n_obs", "loglik", "loglik_error", "aic"
+        names = "method", "reml", "solver", "n_obs", "loglik", "loglik_error", "aic"
         return {"family": self.family_name} | {name: getattr(self, name) for name in names}
 
     def each(self, measure: Callable[[Any], T]) -> list[T]:
@@ -103,19 +112,58 @@ class Result(ABC):
 
     @property
     def n_parameters(self) -> int:
-        return sum(len(fit.optimum.x) for fit in self._factors)
+        return sum(fit.n_estimated for fit in self._factors)
 
     @property
     def aic(self) -> float:
         return 2 * (self.n_parameters - self.loglik)
 
-    def _at(self, new: Any) -> Predictor:
+    @property
+    def method(self) -> str:
+        """How the random terms were integrated out: "laplace" or "ep", or both for a hurdle."""
+        return ", ".join(dict.fromkeys(fit.optimum.method for fit in self._factors))
+
+    def _at(self, new: Any, offset: bool = True, scale: str | None = None) -> Predictor:
         first, *others = self._factors
         if new is None:
-            rows = [first.rows, *(fit.design.rows(self.data) for fit in others)]
-            return Predictor(self._factors, rows, first.design.frame.index[first.rows.kept])
-        rows = [fit.design.rows(new) for fit in self._factors]
-        return Predictor(self._factors, rows, first.design.select(new).index)
+            rows, index = (
+                [first.rows, *(fit.design.rows(self.data) for fit in others)],
+                self.data.index,
+            )
+            rows = rows if offset else [replace(own, offset=0 * own.offset) for own in rows]
+        else:
+            rows = [fit.design.rows(new, offset=offset) for fit in self._factors]
+            index = first.design.select(new, offset=offset).index
+        return Predictor(
+            self._factors, rows, index, self._transformation if scale == "original" else None
+        )
+
+    @property
+    def _transformation(self) -> Transformation:
+        response = self._factors[-1].design.parsed.response
+        assert response is not None
+        return Transformation.of(response)
+
+    def _scale(self, scale: str | None, allowed: Sequence[str], ambiguous: str | None) -> str:
+        """It must be given if the response is transformed and the request is `ambiguous`."""
+        if scale is None and ambiguous and not self._transformation.linear:
+            message = (
+                f"The response is {self._transformation.text}, so say which scale {ambiguous} on: "
+                f"{option('scale', 'original')} for the data's own units, or "
+                f"{option('scale', 'response')} for the transformed ones."
+            )
+            if self.primary.design.version > 1:
+                raise InputError(message)
+            warnings.warn(f"{message} This old fit takes the second.", FitWarning, stacklevel=3)
+        one_of("scale", "response" if scale is None else scale, allowed)
+        return scale or "response"
+
+    def _show_doubts(self, at: Predictor) -> None:
+        """A range that is poorly known leaves predictions alone, and separation most of them."""
+        spared = ("range",) if at.limits.any() else ("range", "separation")
+        for finding in self.check().failures:
+            if not finding.name.endswith(spared):
+                warnings.warn(f"CHECK {finding.name}: {finding.message}", FitWarning, stacklevel=3)
 
     @cached_property
     def fitted(self) -> pd.Series:
@@ -126,25 +174,42 @@ class Result(ABC):
     def predict(
         self,
         new: Any = None,
-        scale: str = "response",
+        scale: str | None = None,
         *,
         interval: str = "mean",
         level: float = 0.95,
         exceed: float | None = None,
         term: str | int | None = None,
         conditional: bool = False,
+        offset: bool = True,
         rng: Seed = 0,
     ) -> pd.DataFrame:
         """One row for each row of `new`, in order: estimate, se, lower, upper.
 
-        On the link scale the estimate is the posterior mode, and on the response scale the
-        posterior mean. `interval="observation"` describes a new observation, not its mean.
-        `exceed` adds the probability of being above that value. `term` gives one random term's
-        contribution, on the link scale. `conditional` takes the estimates as known.
+        The estimate is the posterior mean of the "response" (the default), or of its "original"
+        values if it is transformed; or, on the "link" scale, the centre of eta's posterior.
+        `interval="observation"` describes a new observation, not its mean. `exceed` adds the
+        probability of being above that value. `term` gives one random term's contribution, on the
+        link scale. `conditional` takes the estimates as known. `offset=False` gives rates.
         """
-        one_of("scale", scale, ("response", "link"))
         one_of("interval", interval, ("mean", "observation"))
-        return self._at(new).table(scale, interval, level, exceed, term, conditional, rng)
+        threshold = None if exceed is None else number("exceed", exceed)
+        ambiguous = None if exceed is None or term is not None else "the threshold is"
+        scale = self._scale(scale, SCALES, ambiguous)
+        linear, observed = scale == "link" or term is not None, interval == "observation"
+        if linear and (observed or scale == "original"):
+            raise InputError(
+                "An observation, or original units, exist only for the whole response."
+            )
+        at = self._at(new, offset, scale)
+        only = at.only("a link scale and terms") if linear else self.primary
+        moments = at.moments(None if term is None else only.term_number(term))
+        if conditional:
+            moments = [m._replace(variance=m.latent) for m in moments]
+        self._show_doubts(at)
+        if linear:
+            return linear_table(at, moments[0], level, threshold, term is None)
+        return response_table(at, moments, observed, level, threshold, generator_from(rng))
 
     def total(
         self,
@@ -153,27 +218,54 @@ class Result(ABC):
         *,
         weights: str | float | None = None,
         level: float = 0.95,
+        scale: str | None = None,
+        offset: bool = True,
     ) -> pd.DataFrame:
         """The sum of the expected response over the rows of each group, such as an index by year.
 
         `weights` is a column or a number, such as each cell's area. The estimate is the posterior
-        mean, so it needs no further bias correction. Groups become the index.
+        mean, so it needs no further bias correction. Groups become the index. `uninformed` is the
+        share that comes from rows which the data hardly inform.
         """
-        at = self._at(new)
-        return at.totals(read_grouping(self.primary.design, new, len(at.index), by, weights), level)
+        at = self._at(new, offset, self._scale(scale, SCALES[:2], "the total is"))
+        grouping = read_grouping(self.primary.design, new, len(at.index), by, weights)
+        self._show_doubts(at)
+        return total_table(at, grouping, level)
 
     def draws(
-        self, new: Any = None, n: int = 1000, *, scale: str = "response", rng: Seed = 0
+        self,
+        new: Any = None,
+        n: int = 1000,
+        *,
+        scale: str = "response",
+        offset: bool = True,
+        rng: Seed = 0,
     ) -> Array:
         """Joint posterior draws of the mean response, or of eta, with shape (n, rows)."""
-        one_of("scale", scale, ("response", "link"))
-        return self._at(new).draws(whole_number("n", n), scale, generator_from(rng))
+        at = self._at(new, offset, self._scale(scale, SCALES, None))
+        self._show_doubts(at)
+        return at.draws(whole_number("n", n), scale, generator_from(rng))
 
     def simulate(
         self, new: Any = None, n: int = 1, *, conditional: bool = False, rng: Seed = 0
     ) -> Array:
         """New responses with shape (n, rows): from new fields, or `conditional` on the data."""
         return self._at(new).simulate(whole_number("n", n), conditional, generator_from(rng))
+
+    def loo(self) -> LeaveOneOut:
+        """Each fitted row as the others predict it, with no refit: elpd, se, calibration, rows."""
+        return self._loo
+
+    @cached_property
+    def _loo(self) -> LeaveOneOut:
+        at, y = self._at(None), self.observed
+        moments = [leave_one_out(self.primary.latent)]
+        for fit, rows in zip(self._factors[1:], at.rows[1:], strict=True):
+            both = np.empty((4, len(y)))
+            both[:, y > 0] = leave_one_out(fit.latent)
+            both[:, y == 0] = fit.latent.moments(rows.take(np.flatnonzero(y == 0)))
+            moments.append(Moments(*both))
+        return LeaveOneOut(y, *at.forecast(moments), self.primary.model.weights, at.index)
 
     def residuals(self, *, scale: str = "normal", rng: Seed = 0) -> pd.Series:
         """A quantile residual for each fitted row, under the data's index.
@@ -199,6 +291,8 @@ class Result(ABC):
         pairs = zip(self._factors, masks, strict=True)
         refits = [fit.refit(fit.rows.take(np.flatnonzero(mask))) for fit, mask in pairs]
         at = Predictor(refits, [rows.take(held) for rows in self._at(None).rows], pd.Index(held))
+        if np.isnan(at.known(np.ones(len(held)))).any():
+            raise NotEstimableError("These rows cannot tell all the coefficients apart.")
         return at.forecast(at.moments())
 
     def save(self, path: str | PathLike[str]) -> None:

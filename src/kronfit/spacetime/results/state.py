@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from kronfit.arguments import one_of
 from kronfit.errors import InputError
-from kronfit.spacetime.estimation.model import Options, build_model
+from kronfit.spacetime.estimation.model import METHODS, Options, build_model
 from kronfit.spacetime.estimation.optimum import Optimum
 from kronfit.spacetime.families import get_family
 from kronfit.spacetime.formula.stored import design_state, restore_design
@@ -35,6 +36,10 @@ def to_state(fit: Fit | HurdleFit) -> dict[str, Any]:
         "priors": {name: list(prior) for name, prior in model.options.priors.items()},
         "knots": dict(model.knots),
         "seed": model.options.seed,
+        "method": model.options.method,
+        "method_used": optimum.method,
+        "vetted": optimum.vetted,
+        "sites": optimum.sites,
         "coefficients": dict(zip(design.columns, fit.beta.tolist(), strict=True)),
         "parameters": {
             model.parameters.name(k): float(fit.theta[k]) for k in model.parameters.free
@@ -66,13 +71,22 @@ def from_state(state: Mapping[str, Any], objects: Any = None) -> Fit | HurdleFit
         raise InputError(f"The saved fit is damaged ({type(error).__name__}: {error}).") from error
 
 
+def _migrated(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Version 1 had only Laplace's method. Its design keeps that version, and with it the old
+    meanings: anchored walks, finite coefficients, and intervals of the first order."""
+    if "reading_version" in state:
+        return state
+    return {**state, "method": "laplace", "method_used": "laplace", "vetted": False, "sites": None}
+
+
 def _restore(state: Mapping[str, Any], objects: Any) -> Fit:
+    state = _migrated(state)
     design, rows = restore_design(state, objects)
     family, part = get_family(state["family"], state["link"]), state["part"]
     # Answers come from the solver that made the fit. A refit chooses anew, unless it was forced.
     options = Options(
         solver=state["solver"] if state.get("forced") else "auto",
-        **{name: state[name] for name in ("reml", "fixed", "priors", "knots", "seed")},
+        **{name: state[name] for name in ("reml", "fixed", "priors", "knots", "seed", "method")},
     )
     model = build_model(design, rows_of(part, design, rows), family, options, state["solver"])
 
@@ -92,9 +106,30 @@ def _restore(state: Mapping[str, Any], objects: Any) -> Fit:
         state["eta"].astype(float).reshape(model.n),
         [Step(*row) for row in state["trace"].tolist()],
     )
+    method, sites = state["method_used"], state["sites"]
+    one_of("The saved method", method, METHODS[1:])
+    one_of("The saved method", options.method, METHODS)
+    sites = None if sites is None else sites.astype(float).reshape(2, model.n)
     if not all(np.isfinite(values).all() for values in (x, root, eta, [loglik, prior, error])):
         raise InputError("The saved fit is damaged: it holds values that are not finite.")
-    fit = Fit(model, Optimum(x, loglik, prior, error, root, undetermined, gain, eta, trace), part)
+    fit = Fit(
+        model,
+        Optimum(
+            x,
+            loglik,
+            prior,
+            error,
+            root,
+            undetermined,
+            gain,
+            eta,
+            trace,
+            method,
+            sites,
+            bool(state["vetted"]),
+        ),
+        part,
+    )
     _verify(fit)
     return fit
 

@@ -4,9 +4,13 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from kronfit.spacetime.results.check import Checks
-from kronfit.spacetime.results.estimates import Estimates
+import pandas as pd
 
+from kronfit.spacetime.results.estimates import ABSORBED, Estimates
+from kronfit.spacetime.results.findings import Checks
+from kronfit.text import listed
+
+METHODS = {"laplace": ", Laplace approximation", "ep": ", expectation propagation (EP)"}
 HEADER = ("estimate", "se", "lower", "upper")
 
 
@@ -17,34 +21,47 @@ class Text(str):
         return str(self)
 
 
-def summarise(fit: Estimates, checks: Checks) -> Text:
+def summarise(fit: Estimates, params: pd.DataFrame, checks: Checks) -> Text:
     model, loglik, noise = fit.model, fit.optimum.loglik, fit.optimum.error
     method = "REML" if fit.reml else "maximum likelihood"
     method += " with priors" * bool(model.parameters.priors)
-    method += ", Laplace approximation" * (bool(model.grids) and not fit.family.quadratic)
+    if not model.exact:
+        method += METHODS[fit.optimum.method] + ", as good here as EP" * fit.optimum.vetted
     error = f" (Monte Carlo error {noise:.2g})" if noise else ""
     lines = [
         fit.formula,
         f"Family {fit.family.name}, {fit.family.link} link; {method}",
         f"{model.n:,} rows; solver {fit.solver}",
-        f"Log-likelihood {loglik:.3f}{error}; AIC {2 * (len(fit.optimum.x) - loglik):.1f}",
+        f"Log-likelihood {loglik:.3f}{error}; AIC {2 * (fit.n_estimated - loglik):.1f}",
     ]
-    names = [*fit.design.columns, *(p.name for p in model.parameters), "Coefficients"]
+    names = [*fit.design.columns, *params["parameter"], "Coefficients"]
     width = max(map(len, names)) + 2
     lines += ["", "Coefficients".ljust(width) + "".join(f"{name:>12}" for name in HEADER)]
-    lines += [_row(str(name), values, width, "fixed") for name, *values in fit.coef.itertuples()]
+    lines += [
+        _row(str(name), values, width, "fixed" if math.isfinite(values[0]) else "see below")
+        for name, *values in fit.coef.itertuples()
+    ]
     owner = None
-    for slot, (_, term, name, *values) in enumerate(fit.params.itertuples()):
+    for slot, (_, term, name, *values) in enumerate(params.itertuples()):
         if term != owner:
             lines += ["", owner := term]
             lines += [f"  ({phrase})" for phrase in _described(fit, term)]
-        lines.append(
-            _row(name, values, width, "fixed" if slot in model.parameters.held else "see below")
-        )
+        why_not = "fixed" if slot in model.parameters.held else "see below"
+        if (
+            why_not == "fixed"
+            and name == "dispersion"
+            and values[0] <= 2 * ABSORBED * model.parameters[slot].start
+        ):
+            why_not = "none apart from the random terms"
+        lines.append(_row(name, values, width, why_not))
     notes = ["Intervals are 95%.", *fit.design.notes]
-    notes += [f"CHECK {finding.name}: {finding.message}" for finding in checks.failures]
-    wrapped = (textwrap.fill(note, 100, subsequent_indent="  ") for note in notes)
-    return Text("\n".join([*lines, "", *wrapped]))
+    return Text("\n".join([*lines, "", *wrapped(notes, checks)]))
+
+
+def wrapped(notes: Sequence[str], checks: Checks) -> list[str]:
+    """The notes, and then the findings that fail."""
+    failed = [f"CHECK {finding.name}: {finding.message}" for finding in checks.failures]
+    return [textwrap.fill(note, 100, subsequent_indent="  ") for note in (*notes, *failed)]
 
 
 def _row(name: str, values: Sequence[float], width: int, why_not: str) -> str:
@@ -64,6 +81,9 @@ def _described(fit: Estimates, label: str) -> Iterator[str]:
     knots = fit.model.knots.get(label)
     yield sizes + (f"; approximated on {len(knots):,} knots" if knots is not None else "")
     for d, factor in zip(field.grid.dimensions, field.factors, strict=True):
+        if factor.kernel.saturated:
+            levels = listed(axes[d.source or 0].labels, 20, quotes=False)
+            yield f"levels {levels}; sd_k is that of level k over that of the first"
         for phrase in factor.kernel.describe(factor.values):
             unit = axes[d.source or 0].unit
             yield phrase + (f" {unit}" if unit and phrase[-1].isdigit() else "")

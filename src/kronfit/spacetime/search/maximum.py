@@ -1,5 +1,6 @@
 """A maximum with its covariance: climb, take the Hessian by differences, end on a Newton step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic
 
@@ -28,14 +29,20 @@ def maximise(
     errors: bool,
     trace: list[Step],
     report: Progress,
+    watch: Callable[[Step, P], None] | None = None,
 ) -> Maximum[P]:
-    """Each step is added to `trace`. Without `errors` the covariance is left at zero."""
+    """Each step is added to `trace`, and shown to `watch`.
+
+    Without `errors` the covariance is left at zero.
+    """
     rules, p, hessian = objective.settings, objective.p, None
 
     def record(step: Step, at: P) -> None:
         if len(trace) >= rules.max_steps:
             raise Stalled(f"it was still climbing after {rules.max_steps} steps", at.x)
         trace.append(step)
+        if watch:
+            watch(step, at)
         report.advance(note=f"step {len(trace)}: log-likelihood {step.value:.3f}")
 
     def inside(step: Array) -> Array:

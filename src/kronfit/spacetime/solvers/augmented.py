@@ -2,7 +2,8 @@
 
 With Z the small terms' columns, R R' their prior covariance, J = Z - V W Z and
 C = I + R' Z' W J R, the log-determinant gains log det C and V gains J R C^-1 R' J'.
-REML is the same with the fixed effects as columns, and no I.
+REML is the same with the fixed effects as columns, and no I. A term may also be taken away, which
+changes the signs in C and V.
 """
 
 from collections.abc import Sequence
@@ -58,7 +59,8 @@ class NoField(Solver, Posterior):
 
 
 class Augmented(Solver):
-    def __init__(self, main: Solver, small: Sequence[Grid]) -> None:
+    def __init__(self, main: Solver, small: Sequence[Grid], sign: int = 1) -> None:
+        self._sign = sign
         self.main, self.small, self.grids = main, small, [*main.grids, *small]
         self.name, self.exact = main.name, main.exact
         self.columns = np.concatenate([grid.projection.matrix.T.toarray("C") for grid in small])
@@ -76,7 +78,7 @@ class Augmented(Solver):
 
     def condition(self, theta: Array, weights: Array, rough: bool = False) -> Posterior:
         fields = [grid.at(theta) for grid in self.small]
-        return SmallTerms(self.main.condition(theta, weights), self.columns, fields)
+        return SmallTerms(self.main.condition(theta, weights), self.columns, fields, self._sign)
 
 
 class LowRank(Wrapped):
@@ -84,6 +86,8 @@ class LowRank(Wrapped):
 
     `variance_at` is then given the coefficients, whose uncertainty the caller adds.
     """
+
+    _sign = 1
 
     def __init__(self, base: Posterior, columns: Array) -> None:
         super().__init__(base, base.weights)
@@ -102,22 +106,30 @@ class LowRank(Wrapped):
     def _system(self) -> tuple[Array, Array]:
         return self._information.copy(), np.eye(len(self._information))
 
+    @property
+    def added_variances(self) -> Array:
+        return self._sign * np.einsum("ij,ij->j", self._gain, self._gain)
+
     def coefficients(self, block: Array) -> Array:
         """The columns' coefficients within `solve(block)`."""
         return matmul(matmul(block, self._gain.T), self.half)
 
     def solve(self, block: Array, stopping: Stopping = PLAIN) -> Array:
-        return self.base.solve(block, stopping) + matmul(matmul(block, self._gain.T), self._gain)
+        return self.base.solve(block, stopping) + matmul(
+            self._sign * matmul(block, self._gain.T), self._gain
+        )
 
     def sweep(self, parameters: int) -> Sweep:
         variances, gradient = self.base.sweep(parameters)
-        gradient = gradient - self.base.quadratics(self._gain * self.weights, parameters)
-        return Sweep(variances + np.einsum("ij,ij->j", self._gain, self._gain), gradient)
+        gradient = gradient - self._sign * self.base.quadratics(
+            self._gain * self.weights, parameters
+        )
+        return Sweep(variances + self.added_variances, gradient)
 
 
 class SmallTerms(LowRank):
-    def __init__(self, base: Posterior, columns: Array, small: Sequence[Field]) -> None:
-        self._small = small
+    def __init__(self, base: Posterior, columns: Array, small: Sequence[Field], sign: int) -> None:
+        self._small, self._sign = small, sign
         super().__init__(base, columns)
         self.fields = [*base.fields, *small]
 
@@ -127,18 +139,18 @@ class SmallTerms(LowRank):
         return np.hstack([field.grid.projection.scatter(block) for field in self._small])
 
     def _system(self) -> tuple[Array, Array]:
-        half_prior = block_diag(*(root(field.covariance()) for field in self._small))
+        half_prior = block_diag(*(root(self._sign * field.covariance()) for field in self._small))
         system = matmul(half_prior.T, matmul(self._information, half_prior))
-        return system + np.eye(len(system)), half_prior
+        return np.eye(len(system)) + self._sign * system, half_prior
 
     def sweep(self, parameters: int) -> Sweep:
         sweep, start = super().sweep(parameters), 0
         taken = matmul(self.half, self._information)
-        by_prior = self._information - matmul(taken.T, taken)
+        by_prior = self._information - self._sign * matmul(taken.T, taken)
         for field in self._small:
             own = slice(start, start := start + field.grid.size)
             for slot, slope in field.matrices():
-                sweep.gradient[slot] = inner(by_prior[own, own], slope)
+                sweep.gradient[slot] += inner(by_prior[own, own], slope)
         return sweep
 
     def variance_at(self, targets: Sequence[Target]) -> Array:
@@ -152,5 +164,5 @@ class SmallTerms(LowRank):
             own = np.hstack([cross_grid(f, t.take(part)) for f, t in small]).T
             total = through + matmul(self._information, own)
             variance[part] -= (own * (through + total)).sum(axis=0)
-            variance[part] += (matmul(self.half, total) ** 2).sum(axis=0)
+            variance[part] += self._sign * (matmul(self.half, total) ** 2).sum(axis=0)
         return variance

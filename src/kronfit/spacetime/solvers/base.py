@@ -71,11 +71,12 @@ class Posterior(ABC):
 
     def derivatives(self, vector: Array) -> dict[int, Array]:
         """dK times the vector for each parameter, by slot."""
-        return {
-            slot: field.grid.projection.gather(slope)[0]
-            for field in self.fields
-            for slot, slope in field.derivatives(field.scatter(vector[None])).items()
-        }
+        found: dict[int, Array] = {}
+        for field in self.fields:
+            for slot, slope in field.derivatives(field.scatter(vector[None])).items():
+                own = field.grid.projection.gather(slope)[0]
+                found[slot] = found[slot] + own if slot in found else own
+        return found
 
     def quadratics(self, block: Array, parameters: int) -> Array:
         """The sum of b' dK b over the vectors b, for each parameter."""

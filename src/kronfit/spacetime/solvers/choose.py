@@ -9,6 +9,7 @@ import numpy as np
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.limits import memory_budget, require_memory
+from kronfit.spacetime.fields.centred import markov_parts
 from kronfit.spacetime.fields.grid import Grid, distinct_cells
 from kronfit.spacetime.fields.knots import spatial_axis
 from kronfit.spacetime.solvers.augmented import Augmented, NoField
@@ -55,7 +56,8 @@ class Job(NamedTuple):
                 Iterative.cost(grids, self.columns),
                 partial(Iterative, grids, self.seed),
             ),
-            *self._structured(max(grids, key=lambda grid: grid.size)),
+            *self._structured(),
+            *self._uncentred(),
         ]
         if not any(grid.approximate for grid in grids):
             # Counting the distinct cells takes a sort, which is not worth it where they are many.
@@ -64,7 +66,21 @@ class Job(NamedTuple):
             found.append(Candidate("dense", Dense.cost(grids, cells), partial(Dense, grids, rows)))
         return sorted(found, key=lambda o: (o.cost.memory > memory_budget(), o.cost.seconds))
 
-    def _structured(self, largest: Grid) -> Iterator[Candidate]:
+    def _uncentred(self) -> Iterator[Candidate]:
+        """The same with the centred walks made Markov, but for those that are small terms."""
+        largest, added, taken = max(grid.size for grid in self.grids), list[Grid](), list[Grid]()
+        for grid in self.grids:
+            parts = markov_parts(grid)
+            if parts and (grid.size == largest or parts[0].section > 1):
+                added, taken = [*added, *parts[:2]], [*taken, parts[2]]
+            else:
+                added.append(grid)
+        columns = self.columns + sum(grid.size for grid in taken)
+        for own in self._replace(grids=added, columns=columns)._structured() if taken else ():
+            yield _with_small(*own, added, taken, -1)
+
+    def _structured(self) -> Iterator[Candidate]:
+        largest = max(self.grids, key=lambda grid: grid.size)
         others = [grid for grid in self.grids if grid is not largest]
         if (scales := product_scales(largest, self.weights)) is not None:
             cost = Spectral.cost(largest, self.columns + sum(grid.size for grid in others))
@@ -98,13 +114,18 @@ def _aligned(grid: Grid, main: Grid) -> Grid | None:
 
 
 def _with_small(
-    name: str, cost: Cost, build: Callable[[], Solver], main: list[Grid], small: list[Grid]
+    name: str,
+    cost: Cost,
+    build: Callable[[], Solver],
+    main: list[Grid],
+    small: list[Grid],
+    sign: int = 1,
 ) -> Candidate:
     if not small:
         return Candidate(name, cost, build)
     extra = Augmented.cost(main, sum(grid.size for grid in small))
     total = Cost(cost.seconds + extra.seconds, cost.memory + extra.memory)
-    return Candidate(name, total, lambda: Augmented(build(), small))
+    return Candidate(name, total, lambda: Augmented(build(), small, sign))
 
 
 def _best(candidates: list[Candidate]) -> Candidate:
@@ -164,6 +185,7 @@ def knot_counts(job: Job, wanted: str) -> list[int | None]:
         return counts
     for k, (grid, axis) in enumerate(zip(job.grids, axes, strict=True)):
         if scattered[k] and axis:
+            grid = [*markov_parts(grid), grid][0]
             copies = grid.section // axis.factor.size
             affordable = (0.15 * AFFORDABLE * 6e10 / (8 * grid.times)) ** (1 / 3) / copies
             counts[k] = int(np.clip(affordable / sum(scattered) ** 0.5, MIN_KNOTS, MAX_KNOTS))

@@ -1,5 +1,7 @@
 """The variance of weighted sums of eta over groups of rows, with no matrix on the rows."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy import sparse
 
@@ -7,27 +9,31 @@ from kronfit.arrays import Array
 from kronfit.linalg.blas import along, matmul, threads_for
 from kronfit.spacetime.fields.grid import Field
 from kronfit.spacetime.fields.rows import Rows
-from kronfit.spacetime.fields.targets import Target, blocks, cross_matrix, grouped
+from kronfit.spacetime.fields.targets import Target, blocks, cross_matrix, cross_rows, grouped
 from kronfit.spacetime.posterior.latent import Latent
-from kronfit.spacetime.solvers.base import Stopping
+from kronfit.spacetime.solvers.base import Posterior, Stopping
 
 PAIRS = 1024
+PIVOTS, MOST_PIVOTS = 8, 400  # for each group, and for all unless they are more
+STRAIGHT = 0.02  # a variance, on the scale on which the link bends, that adds nothing more
 
 
-def sum_variances(latent: Latent, rows: Rows, group: Array, amounts: Array) -> Array:
-    """For each group 0, 1, ..., the variance of the sum of amounts times eta."""
-    count, weights = int(group.max()) + 1, latent.posterior.weights
-    members = grouped(group, count)
+def error_effects(latent: Latent, rows: Rows, group: Array, amounts: Array, of_mean: bool) -> Array:
+    """For each group 0, 1, ..., what each unit error of the estimates does to its sum."""
+    count = int(group.max()) + 1
     with threads_for(latent.model.solver.order):
-        effects = sum(
-            (
-                _summing(group[b.rows], amounts[b.rows], count) @ b.effects.T
-                for b in latent.blocks(rows)
-            ),
-            np.zeros((count, 1)),
+        parts = latent.blocks(rows, of_mean=of_mean)
+        return np.sum(
+            [_summing(group[b.rows], amounts[b.rows], count) @ b.effects.T for b in parts], 0
         )
-        variance = (effects**2).sum(axis=1)
-        pairs = list(zip(latent.fields, latent.targets(rows), strict=True))
+
+
+def linear_variances(latent: Latent, rows: Rows, group: Array, amounts: Array) -> Array:
+    """For each group, the variance of the sum of amounts times eta, given the estimates."""
+    count, posterior = int(group.max()) + 1, latent.errors[1]
+    members, weights, variance = grouped(group, count), posterior.weights, np.zeros(count)
+    with threads_for(latent.model.solver.order):
+        pairs = list(zip(posterior.fields, latent.targets(rows), strict=True))
         for field, target in pairs:
             variance += _prior(field, target, group, amounts, count)
         for part in blocks(count if pairs else 0, len(weights)):
@@ -39,9 +45,64 @@ def sum_variances(latent: Latent, rows: Rows, group: Array, amounts: Array) -> A
             )
             weighted = cross * weights
             # Nearly all of the prior variance may cancel, so every digit counts.
-            solved = latent.posterior.solve(weighted, Stopping(accuracy=1e-13))
+            solved = posterior.solve(weighted, Stopping(accuracy=1e-13))
             variance[part] -= (weighted * (cross - solved)).sum(axis=1)
     return np.maximum(variance, 0.0)
+
+
+def curved_variances(
+    latent: Latent, rows: Rows, group: Array, amounts: Array, bend: Array, variance: Array
+) -> Array:
+    """What the link's curvature adds: `bend` is its second derivative over its first, by row.
+
+    With c = bend_i bend_j cov(eta_i, eta_j), it is the sum over pairs of amount_i amount_j
+    (exp(c) - 1 - c) / (bend_i bend_j), exactly so under the log link. The sum over j is whole, and
+    that over i is from a systematic sample in proportion to the diagonal terms.
+    """
+    count, posterior = int(group.max()) + 1, latent.posterior
+    scaled = np.divide(amounts, bend, out=np.zeros_like(bend), where=bend != 0)
+    size, result = np.abs(scaled) * _excess(bend**2 * variance), np.zeros(count)
+    pairs = list(zip(posterior.fields, latent.targets(rows), strict=True))
+    order = np.lexsort([group, *(index for _, target in pairs for index in target.index)])
+    pivots = int(np.clip(MOST_PIVOTS // count, 1, PIVOTS))
+    with threads_for(latent.model.solver.order):
+        for k, members in enumerate(order[own] for own in grouped(group[order], count)):
+            if not (size[members].any() and (bend**2 * variance)[members].max() > STRAIGHT):
+                continue
+            ends = np.cumsum(size[members])
+            picked = np.searchsorted(ends, (np.arange(pivots) + 0.5) / pivots * ends[-1])
+            share = ends[-1] / pivots / size[members[picked]]
+            if len(members) <= pivots:
+                picked, share = np.arange(len(members)), np.ones(len(members))
+            chosen = members[picked]
+            c = _covariances(posterior, [(f, t.take(members)) for f, t in pairs], picked)
+            c[range(len(picked)), picked] = variance[chosen]
+            result[k] = (
+                (share * scaled[chosen])
+                @ _excess(c * np.outer(bend[chosen], bend[members]))
+                @ scaled[members]
+            )
+    return np.maximum(result, 0.0)
+
+
+def _excess(c: Array) -> Array:
+    return np.expm1(np.minimum(c, 300.0)) - c
+
+
+def _covariances(
+    posterior: Posterior, pairs: Sequence[tuple[Field, Target]], picked: Array
+) -> Array:
+    """The posterior covariances of some of the targets' rows with all of them."""
+    weighted = posterior.weights * sum(
+        cross_matrix(f, t.take(picked), slice(None)) for f, t in pairs
+    )
+    explained, total = weighted - posterior.weights * posterior.solve(weighted), 0.0
+    for field, target in pairs:
+        prior = field.variance * np.outer(target.multiplier[picked], target.multiplier)
+        for factor, points, index in zip(field.factors, target.points, target.index, strict=True):
+            prior *= factor.covariance(points[index[picked]], points).take(index, axis=1)
+        total += prior - cross_rows(field, target, explained)
+    return np.asarray(total)
 
 
 def _summing(code: Array, amounts: Array, count: int) -> sparse.csr_array:

@@ -1,0 +1,75 @@
+"""The choice between Laplace's method and expectation propagation.
+
+Laplace's is kept where one Newton step on the other's gradient would hardly move any estimate. A
+search by it is abandoned as soon as that fails, or its posterior turns skewed, since its false
+peaks lie that way.
+"""
+
+import numpy as np
+
+from kronfit.arrays import Array
+from kronfit.spacetime.estimation.approximation import Evaluation
+from kronfit.spacetime.estimation.ep import ExpectationPropagation
+from kronfit.spacetime.estimation.model import Model
+from kronfit.spacetime.search.objective import Settings, Step
+from kronfit.spacetime.search.quadratic import refined
+
+SKEWED = 0.1  # see `Evaluation.skewness`
+#: An estimate has hardly moved if by less than either: in standard errors, or as a share of itself.
+HARDLY = 0.15, 0.012
+STALE = 0.3  # how far a parameter may move, on its working scale, before the test is made again
+
+
+class LaplaceInDoubt(Exception):
+    """`point` is the last that expectation propagation may start from, if any."""
+
+    def __init__(self, point: Evaluation | None) -> None:
+        self.point = point
+
+
+def propagated(model: Model, point: Evaluation, reml: bool) -> Evaluation:
+    """Expectation propagation at a point that Laplace's method has evaluated."""
+    objective = ExpectationPropagation(model, reml)
+    return objective.evaluate(point.x, point, max(3e-3, objective.settled), point.rough)
+
+
+def movement(model: Model, x: Array, step: Array, covariance: Array) -> tuple[Array, Array]:
+    """What a step from x does to each coefficient and free parameter: in standard errors, and as a
+    share of the value. Under REML, x may lack the coefficients."""
+    parameters, p = model.parameters, len(x) - len(model.parameters.free)
+    values, jacobian = (
+        parameters.natural(x)[parameters.free],
+        np.diag(np.r_[[0] * p, parameters.slopes(x)])[p:],
+    )
+    if p:
+        by_beta = np.pad(model.coefficients.jacobian, [(0, 0), (0, len(x) - p)])
+        values, jacobian = np.r_[model.coefficients.beta(x), values], np.vstack([by_beta, jacobian])
+    change, se = np.abs(jacobian @ step), np.sqrt(np.abs((jacobian @ covariance * jacobian).sum(1)))
+    return change / np.maximum(se, 1e-300), change / np.maximum(np.abs(values), 1e-300)
+
+
+class Vetting:
+    """Follows a search by Laplace's method, and raises `LaplaceInDoubt` to end it."""
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self._model, self._settings = model, settings
+        self._sound: Evaluation | None = None
+        self._tested: tuple[Evaluation, Array] | None = None
+
+    def watch(self, step: Step, point: Evaluation) -> None:
+        if point.skewness > SKEWED:
+            raise LaplaceInDoubt(self._sound)
+        self._sound, rules = point, self._settings
+        near = step.expected_gain < rules.rough_until and not (rules.noisy and point.rough)
+        if near and self._tested is None:
+            self.confirm(point, np.linalg.inv(refined(point.curvature, [])))
+
+    def confirm(self, point: Evaluation, covariance: Array) -> None:
+        model, free = self._model, len(self._model.parameters.free)
+        if self._tested is None or (np.abs(self._tested[0].x - point.x)[::-1][:free] > STALE).any():
+            other = propagated(model, point, model.options.reml)
+            self._tested = other, other.gradient - point.gradient
+        other, bias = self._tested
+        in_errors, share = movement(model, point.x, covariance @ bias, covariance)
+        if ((in_errors > HARDLY[0]) & (share > HARDLY[1])).any():
+            raise LaplaceInDoubt(other)

@@ -1,0 +1,111 @@
+"""Totals of the expected response over groups of rows, with their intervals.
+
+The variance has three parts: that of the linear approximation in eta, what the link's curvature
+adds to that, and the delta method's for the estimates. A total of positive amounts is taken to be
+lognormal with that mean and variance (Fenton 1960).
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit, logit
+
+from kronfit.arrays import Array
+from kronfit.spacetime.formula.groups import Grouping
+from kronfit.spacetime.posterior.latent import STEP, Moments
+from kronfit.spacetime.posterior.sums import curved_variances, error_effects, linear_variances
+from kronfit.spacetime.results.estimates import interval_table, z_value
+from kronfit.spacetime.results.predictor import Predictor
+
+UNINFORMED = (
+    0.75  # the share of its prior variance that is left in a row that the data hardly inform
+)
+
+
+class Variances(NamedTuple):
+    linear: Array
+    curved: Array
+    estimates: Array
+
+
+def total_table(at: Predictor, grouping: Grouping, level: float) -> pd.DataFrame:
+    (group, index, amounts), moments = grouping, at.moments()
+    if at.trials is not None:
+        amounts = amounts * at.trials
+    mean, others = at.expected(moments)
+    estimate, vague = np.bincount(group, amounts * mean), np.zeros(len(group), bool)
+    variances = np.zeros((3, len(index)))
+    for k, (fit, rows, eta) in enumerate(zip(at.fits, at.rows, moments, strict=True)):
+        prior = fit.latent.prior_variances(rows)
+        vague |= eta.latent > UNINFORMED * prior.sum(axis=0)
+        variances += _variances(at, k, eta, prior, group, amounts * others[k] * ~at.certain)
+    table = interval_table(estimate, np.sqrt(variances.sum(axis=0)), level, index)
+    if (amounts >= 0).all():
+        _skew(table, at, Variances(*variances), np.bincount(group, amounts), z_value(level))
+    table.loc[np.bincount(group, ~at.certain) == 0, ["se"]] = np.nan
+    table.loc[table["se"].isna() & (estimate == 0), "upper"] = np.nan
+    table.loc[table["se"].isna() & (estimate > 0), "lower"] = np.nan
+    if at.fits[0].design.version == 1:
+        return table
+    sizes = np.abs(amounts * mean)
+    return table.assign(
+        uninformed=np.bincount(group, sizes * vague) / np.maximum(np.bincount(group, sizes), 1e-300)
+    )
+
+
+def _variances(
+    at: Predictor, k: int, eta: Moments, prior: Array, group: Array, amounts: Array
+) -> Variances:
+    """What factor k of the response gives to each total's variance."""
+    fit, rows, law = at.fits[k], at.rows[k], at.laws[k]
+    latent, parameters, values = fit.latent, fit.model.parameters, fit.family_values
+    with np.errstate(over="ignore", invalid="ignore"):
+        slope = law.expected_slope(eta.mean, eta.latent, values) * (at.limits[k] == 0)
+    linear, first_order = (
+        linear_variances(latent, rows, group, amounts * slope),
+        fit.design.version == 1,
+    )
+    effects = error_effects(latent, rows, group, amounts * slope, of_mean=not first_order)
+    if first_order:
+        return Variances(linear, 0 * linear, (effects**2).sum(axis=1))
+
+    # Parameters also move the mean through eta's variance, or directly, as zero inflation does.
+    def mean(variance: Array, x: Array = latent.x) -> Array:
+        return law.expected(eta.mean, variance, parameters.family_values(parameters.natural(x)))
+
+    base = mean(eta.latent)
+    by_variance = (mean(eta.latent * (1 + STEP)) - base) / (STEP * eta.latent + 1e-300)
+    changes = {j: by_variance * own for j, own in latent.variance_slopes(eta.latent, prior).items()}
+    for j in parameters.positions(parameters.family_slots.values()):
+        changes[j] = (mean(eta.latent, latent.x + STEP * np.eye(len(latent.x))[j]) - base) / STEP
+    for j, change in changes.items():
+        effects += np.outer(np.bincount(group, amounts * change), fit.optimum.root[j])
+    bend = np.divide(2 * by_variance, slope, out=np.zeros_like(slope), where=slope != 0)
+    curved = 0 * linear
+    if np.isfinite(at.laws[k].edges).all() or at.undone:
+        curved = curved_variances(latent, rows, group, amounts * slope, bend, eta.latent)
+    return Variances(linear, curved, (effects**2).sum(axis=1))
+
+
+def _skew(table: pd.DataFrame, at: Predictor, variances: Variances, size: Array, z: float) -> None:
+    """Where the mean has a least value the interval is lognormal, and logit-normal given a most."""
+    fit, estimate = at.fits[-1], table["estimate"].to_numpy()
+    with np.errstate(all="ignore"):
+        least, most = np.sort(at.laws[-1].mean(fit.family.edges, fit.family_values))
+        if np.isinf(least) or (fit.design.version == 1 and fit.family.link != "log"):
+            return
+        bounded = most <= 1 and fit.design.version > 1
+        least = least * (abs(least) > 1e-60)
+        above = estimate - least * size
+        share = above / (size * (most - least)) if bounded else 0.0
+        linear, curved, estimates = np.nan_to_num(np.array(variances) / (above * (1 - share)) ** 2)
+        sd = np.sqrt(np.maximum(np.log1p(linear + curved), linear) + estimates)
+        for name, sign in (("lower", -1), ("upper", 1)):
+            shift = sign * z * sd - (0.5 - share) * sd**2
+            end = (
+                size * (most - least) * expit(logit(share) + shift)
+                if bounded
+                else above * np.exp(shift)
+            )
+            table[name] = least * size + end
