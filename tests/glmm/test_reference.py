@@ -24,7 +24,7 @@ def named(fit, params):
 def test_reference_fit(shared, name):
     case, data, options, names = reference_case(shared, name)
     assert sorted(names) == CASES
-    fit = kf.glmm(case["formula"], data, **options)
+    fit = kf.glmm(case["formula"], data, method="laplace", **options)
     assert fit.n_obs == case["n_obs"]
     assert fit.loglik == pytest.approx(case["loglik"], abs=1e-3)
 
@@ -32,7 +32,7 @@ def test_reference_fit(shared, name):
     fixed = named(fit, probe["params"]) | dict(
         zip(fit.coef.index, probe["coef"].values(), strict=True)
     )
-    at_probe = kf.glmm(case["formula"], data, fixed=fixed, **options)
+    at_probe = kf.glmm(case["formula"], data, method="laplace", fixed=fixed, **options)
     assert at_probe.loglik == pytest.approx(probe["loglik"], abs=1e-4)
 
     coef = pd.DataFrame(case["coef"]).T.set_axis(fit.coef.index)

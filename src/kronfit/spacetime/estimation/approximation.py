@@ -11,7 +11,7 @@ as in Rasmussen and Williams (2006, section 5.5), but by solves alone: K is neve
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
@@ -68,6 +68,8 @@ class Normal(NamedTuple):
     by_centre: Array | None = None
     residual: Array | None = None
     sites: SiteState | None = None
+    #: Takes means under each row's tilted law, which unlike the normal one has the right shape.
+    average: Callable[..., Array] | None = None
 
 
 @dataclass(frozen=True)

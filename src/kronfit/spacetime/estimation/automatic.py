@@ -15,6 +15,7 @@ from kronfit.spacetime.search.objective import Settings, Step
 from kronfit.spacetime.search.quadratic import refined
 
 SKEWED = 0.1  # see `Evaluation.skewness`
+BROKEN = 1.0  # the skewness past which Laplace's method has peaks that the likelihood lacks
 #: An estimate has hardly moved if by less than either: in standard errors, or as a share of itself.
 HARDLY = 0.15, 0.012
 STALE = 0.3  # how far a parameter may move, on its working scale, before the test is made again

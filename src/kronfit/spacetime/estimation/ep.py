@@ -12,6 +12,7 @@ on each factorisation, since a solve costs far less than the variances do.
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ from kronfit.spacetime.search.objective import Undefined
 from kronfit.spacetime.solvers.base import Posterior, Stopping, Sweep
 
 MAX_SWEEPS, MAX_CHORD_STEPS = 60, 8
+COARSE = 2e-3  # the tolerance from which the quadrature need not be exact
 LEAST_DAMPING = 0.1
 NARROWEST = 1e-6  # the least W v at which differences of moments still give W
 DIFFERENCE_ERROR, DIFFERENCE_SWEEPS = 1e-3, 5  # squared, and relative to the first sweep's
@@ -65,6 +67,7 @@ class Round(NamedTuple):
     sweep: Sweep
     variance: Array
     tilted: Tilted
+    nodes: int
     slack: float
     unsettled: float
 
@@ -160,7 +163,7 @@ class ExpectationPropagation(Approximation):
         cavity = np.maximum(1 / np.maximum(sweep.variances[sites.first], floor) - precision, 0.0)
         variance = 1 / (cavity + precision)
         sd, best, gap = np.sqrt(variance), None, math.inf
-        nodes = nodes or node_count(model, sd)
+        nodes = node_count(problem, sites, sd, tolerance > COARSE) if nodes is None else nodes
         for _ in range(MAX_CHORD_STEPS):
             rhs = precision * f + slope
             moved = posterior.solve(
@@ -180,7 +183,7 @@ class ExpectationPropagation(Approximation):
             unsettled = 10 * gap
             if best:
                 unsettled = gap * max(abs(inner(slope - best.used.slope, f - before)) / last, 1.0)
-            parts = posterior, sweep, variance, tilted, inner(change, change) / 4, unsettled
+            parts = posterior, sweep, variance, tilted, nodes, inner(change, change) / 4, unsettled
             best = Round(Site(precision, a, f), asked, *parts)
             stale = best.slack > tolerance > 0 and (unsettled < best.slack or gap > 0.3 * last)
             if stale or unsettled <= self._goal(best.slack, tolerance):
@@ -197,7 +200,7 @@ class ExpectationPropagation(Approximation):
         shares = sites.shares(problem, problem.fixed + sites.on_rows(f))
         a, by_family, pooled = slope, {}, sites.cell is not None
         if pooled or problem.values:
-            score, *parts = tilted.average(problem, sites, pooled)
+            score, *parts = tilted.average(problem, sites, partial(_derivatives, problem, pooled))
             slots = self.model.parameters.family_slots.values()
             by_family = dict(zip(slots, zip(parts[::2], parts[1::2], strict=True), strict=True))
             a = score + sites.on_rows(slope - sites.total(score)) * shares
@@ -208,6 +211,21 @@ class ExpectationPropagation(Approximation):
             -3 / self.model.unit - 2,
             3 / self.model.unit + 2,
         )
-        state = SiteState(sites.on_rows(asked) * shares, sites.on_rows(growth), len(tilted.mass))
+        state = SiteState(sites.on_rows(asked) * shares, sites.on_rows(growth), found.nodes)
         solved = found.posterior, found.sweep, value, found.slack + found.unsettled
-        return Normal(sites.on_rows(f), a, *solved, by_family, sites=state)
+        return Normal(
+            sites.on_rows(f),
+            a,
+            *solved,
+            by_family,
+            sites=state,
+            average=partial(tilted.average, problem, sites),
+        )
+
+
+def _derivatives(problem: Conditional, score: bool, eta: Array, unbounded: Array) -> list[Array]:
+    """The `score` if asked for; then each family parameter's effect on density and on score."""
+    found = [problem.slopes(eta).score * (eta == unbounded) if score else 0 * eta]
+    for own in problem.sensitivities(eta).values():
+        found += [own.log_density, own.score * (eta == unbounded)]
+    return found

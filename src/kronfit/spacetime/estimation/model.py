@@ -19,7 +19,7 @@ from kronfit.spacetime.fields.grid import Grid
 from kronfit.spacetime.fields.knots import on_knots, place_knots, spatial_axis
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.formula.design import Design
-from kronfit.spacetime.solvers.base import Solver
+from kronfit.spacetime.solvers.base import Cost, Solver
 from kronfit.spacetime.solvers.choose import Job, choose, knot_counts
 
 METHODS = "auto", "laplace", "ep"
@@ -55,6 +55,7 @@ class Model:
     knots: Mapping[str, Array | None]
     job: Job
     solver: Solver
+    cost: Cost
     unit: float
     guess: Array | float
 
@@ -98,7 +99,7 @@ def build_model(
     columns = len(coefficients.columns) + len(parameters.free) + 4
     job = Job(parameters.grids, weights if family.quadratic else None, columns, options.seed)
     knots, job = _with_knots(design, job, options)
-    parts = coefficients, limits, parameters, knots, job, choose(job, solver or options.solver)
+    parts = coefficients, limits, parameters, knots, job, *choose(job, solver or options.solver)
     unit = start.variance**0.5
     return Model(design, rows, family, options, response, weights, *parts, unit, start.guess)
 

@@ -1,5 +1,6 @@
 """One search of a model's likelihood, from one start."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -10,7 +11,7 @@ from kronfit.errors import ConvergenceError
 from kronfit.progress import Progress
 from kronfit.spacetime.estimation import failures
 from kronfit.spacetime.estimation.approximation import Approximation, Evaluation, Guess
-from kronfit.spacetime.estimation.automatic import LaplaceInDoubt, Vetting
+from kronfit.spacetime.estimation.automatic import BROKEN, LaplaceInDoubt, Vetting
 from kronfit.spacetime.estimation.ep import ExpectationPropagation
 from kronfit.spacetime.estimation.laplace import Laplace
 from kronfit.spacetime.estimation.model import Model
@@ -20,6 +21,9 @@ from kronfit.spacetime.search.quadratic import covariance_root, dependent
 from kronfit.spacetime.solvers.choose import choose, exact_logdet
 
 COLD, WARM = 30.0, 0.1  # the first evaluation's slack, without and with a guess of eta
+# Below this gain a search has levelled out, and may yet rise by this many times the gain.
+LEVELLED, HOPE = 0.03, 10.0
+HIGHER = 1e-3  # than another peak, to be worth changing for
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,10 @@ class Optimum:
     vetted: bool = False
 
     @property
+    def value(self) -> float:
+        return self.loglik + self.log_prior
+
+    @property
     def guess(self) -> Guess:
         return Guess(self.eta, *(() if self.sites is None else self.sites))
 
@@ -60,7 +68,7 @@ def search(
 ) -> Optimum:
     """Without `errors` there are no standard errors."""
     if not model.solver.exact:  # it remembers its last solves, which a reloaded fit could not
-        model = replace(model, solver=choose(model.job, model.solver.name))
+        model = replace(model, solver=choose(model.job, model.solver.name)[0])
     start, fresh = x[model.p * model.options.reml :], guess.weights is None
     if method != "auto" or model.exact:
         return _run(model, "laplace" if method == "auto" else method, start, guess, errors, report)
@@ -83,15 +91,43 @@ def search(
         raise
 
 
+class _NoHigher(Exception):
+    pass
+
+
+def higher_peak(model: Model, best: Optimum, x: Array, report: Progress) -> Optimum | None:
+    """A peak above `best` by its method, from x. The search ends once there is no hope of one."""
+
+    def watch(step: Step, point: Evaluation) -> None:
+        hopeless = (
+            step.expected_gain < LEVELLED and step.value + HOPE * step.expected_gain < best.value
+        )
+        if hopeless or (best.vetted and point.skewness > BROKEN):
+            raise _NoHigher
+
+    with suppress(ConvergenceError, _NoHigher):
+        other = _run(
+            model, best.method, x[model.p * model.options.reml :], best.guess, False, report, watch
+        )
+        return other if other.value > best.value + HIGHER else None
+    return None
+
+
 def _run(
-    model: Model, method: str, x: Array, near: Guess | Evaluation, errors: bool, report: Progress
+    model: Model,
+    method: str,
+    x: Array,
+    near: Guess | Evaluation,
+    errors: bool,
+    report: Progress,
+    watch: Callable[[Step, Evaluation], None] | None = None,
 ) -> Optimum:
     """Under "auto" it is Laplace's method, for as long as that is as good as the other."""
     objective, trace = approximation(model, method, model.options.reml), list[Step]()
     bounds, vetting = _bounds(objective), Vetting(model, objective.settings)
     try:
         point = _first_point(objective, x, near, bounds)
-        watch = vetting.watch if method == "auto" else None
+        watch = vetting.watch if method == "auto" else watch
         found = maximise(objective, point, bounds, errors, trace, report, watch)
     except Stalled as stalled:
         raise failures.no_convergence(model, method, stalled, trace) from None

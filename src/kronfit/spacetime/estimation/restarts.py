@@ -1,7 +1,14 @@
-"""Which starts to search from, and which result to keep."""
+"""Which starts to search from, and which result to keep.
+
+Where the data say little about a term, the likelihood often has several peaks: the term may be
+broad or local, or leave its part to another. So such terms start again, from a Latin hypercube
+(McKay, Beckman and Conover 1979) with as many points as the model's cost allows.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
+
+import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.errors import ConvergenceError
@@ -9,23 +16,40 @@ from kronfit.linalg.blas import threads_for
 from kronfit.progress import Progress, progress
 from kronfit.spacetime.estimation.approximation import Guess
 from kronfit.spacetime.estimation.model import Model
-from kronfit.spacetime.estimation.optimum import Optimum, search
+from kronfit.spacetime.estimation.optimum import Optimum, higher_peak, search
+
+#: The standard errors from which a parameter is vague: a variance, or else one that is unbounded,
+#: on their working scales; and one that is bounded, such as a correlation, on its own.
+VAGUE_VARIANCE, VAGUE_UNBOUNDED, VAGUE_BOUNDED = 0.55, 1.0, 0.17
+#: How far below and above their usual start a variance and any other parameter may start again.
+VARIANCE_SHIFT, OTHER_SHIFT = (-2.0, 1.0), (-3.5, 2.5)
+MOST_STARTS, STARTS_AT_BOUNDARY = 12, 2
+BUDGET = 0.015  # the predicted seconds of one evaluation from every start
 
 
 def best_optimum(model: Model, warm: tuple[Array, Guess] | None, errors: bool) -> Optimum:
     """`warm` is an x to start from, with a guess of eta there."""
-    default = model.working([p.start for p in model.parameters])
+    default, method = model.working([p.start for p in model.parameters]), model.options.method
     with progress("Fitting") as report, threads_for(model.solver.order):
         if warm is not None:
             with suppress(ConvergenceError):  # a start can be worse than none
-                return search(model, model.options.method, *warm, errors, report)
+                return search(model, method, *warm, errors, report)
         best = _first_peak(model, default, errors, report)
-        for start in _second_starts(model, best, default):
-            with suppress(ConvergenceError):
-                other = search(model, model.options.method, start, best.guess, False, report)
-                if other.loglik + other.log_prior > best.loglik + best.log_prior + 1e-4:
-                    best = search(model, model.options.method, other.x, other.guess, errors, report)
+        for start in _other_starts(model, best, default):
+            if other := higher_peak(model, best, start, report):
+                with suppress(ConvergenceError):
+                    best = _better(model, best, other, errors, report)
     return best
+
+
+def _better(model: Model, best: Optimum, other: Optimum, errors: bool, report: Progress) -> Optimum:
+    """The higher peak in full. If Laplace's method fails there, both are judged by the other."""
+    found = search(
+        model, "auto" if best.vetted else best.method, other.x, other.guess, errors, report
+    )
+    if found.method != best.method:
+        best = search(model, found.method, best.x, best.guess, errors, report)
+    return max(best, found, key=lambda optimum: optimum.value)
 
 
 def _first_peak(model: Model, default: Array, errors: bool, report: Progress) -> Optimum:
@@ -51,23 +75,34 @@ def _within(model: Model, x: Array) -> Array:
     return x
 
 
-def _second_starts(model: Model, first: Optimum, default: Array) -> Iterator[Array]:
-    """A term that ends at a boundary has lost its gradient, and may have a higher peak elsewhere.
+def _vague(model: Model, first: Optimum) -> Array:
+    vague = first.undetermined.copy()
+    for slot, j in model.parameters.position.items():
+        own, se = model.parameters[slot], np.linalg.norm(first.root[j])
+        if own.scale.natural(np.inf) < 1e300:
+            vague[j] |= se * own.scale.slope(first.x[j]) > VAGUE_BOUNDED
+        else:
+            vague[j] |= se > (VAGUE_VARIANCE if own.name == "variance" else VAGUE_UNBOUNDED)
+    return vague
 
-    So it starts again with longer and with shorter correlations, while the others stay. If the
-    family's parameter ends there, any term may have taken over its part.
-    """
-    at = model.parameters.positions
-    terms = [(at(grid.slots), at(grid.slots[1:])) for grid in model.grids]
-    family = at(model.parameters.family_slots.values())
-    lost = [
-        (own, shape) for own, shape in terms if shape and first.undetermined[own + family].any()
+
+def _other_starts(model: Model, first: Optimum, default: Array) -> Iterator[Array]:
+    """The family's parameters start again too, and if they are vague then so is every term."""
+    at, vague = model.parameters.positions, _vague(model, first)
+    variances, family = at(g.slot for g in model.grids), at(model.parameters.family_slots.values())
+    moved = [
+        j for grid in model.grids if vague[at(grid.slots) + family].any() for j in at(grid.slots)
     ]
-    if not lost or not model.solver.exact:
+    if not (set(moved) - set(variances) and model.solver.exact):
         return
-    for shift in (2.0, -1.5):
+    least = STARTS_AT_BOUNDARY * first.undetermined.any()
+    count, rng = (
+        int(np.clip(BUDGET / model.cost.seconds, least, MOST_STARTS)),
+        np.random.default_rng(0),
+    )
+    moved += family
+    low, high = np.transpose([VARIANCE_SHIFT if j in variances else OTHER_SHIFT for j in moved])
+    for shares in np.transpose([(rng.permutation(count) + 0.5) / count for _ in moved]):
         x = first.x.copy()
-        reset = family + [j for own, _ in lost for j in own]
-        x[reset] = default[reset]
-        x[[j for _, shape in lost for j in shape]] += shift
+        x[moved] = default[moved] + low + shares * (high - low)
         yield _within(model, x)

@@ -4,7 +4,7 @@ A site is a distinct cell: all the rows that share their random part. With one g
 cavity is then the prior, and the method is adaptive Gauss-Hermite quadrature (Liu and Pierce 1994).
 """
 
-from functools import cache
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +13,18 @@ from kronfit.arrays import Array
 from kronfit.linalg.blas import matmul
 from kronfit.spacetime.estimation.conditional import Conditional
 from kronfit.spacetime.estimation.model import Model
+from kronfit.spacetime.families.quadrature import hermite, panels
 from kronfit.spacetime.fields.grid import distinct_cells
 from kronfit.spacetime.fields.targets import BLOCK, blocks
 
 CACHED = 1 << 16  # the entries of an array that stays in the processor's cache
-FEWEST_NODES, NODES_PER_SD, MOST_NODES = 7, 10, 64
+FEWEST_NODES, NODES_PER_SD = 7, 10
 IRREGULAR_NODES = 32  # where the likelihood may have a kink or a second peak
+WIDE = 4.5  # the sd, in widths of the likelihood's bend, past which it falls between the nodes
+SHARP = 2.0  # the same, where the likelihood is irregular
+FARTHEST = 81.0  # in sds
+Measure = Callable[[Array, Array], list[Array]]
+PANELS = 0  # in place of a count of nodes: a rule that resolves both scales
 
 
 class Sites:
@@ -52,18 +58,21 @@ class Sites:
         return information / self.on_rows(self.total(information))
 
 
-def node_count(model: Model, sd: Array) -> int:
-    """Enough for an error near 1e-5 in the widest site. The likelihood bends on a scale of 1."""
-    if not model.family.regular:
-        return IRREGULAR_NODES
-    return int(min(FEWEST_NODES + NODES_PER_SD * sd.max(), MOST_NODES))
+def _bend(problem: Conditional, sites: Sites) -> tuple[Array, Array]:
+    """The f near which each site's likelihood peaks or turns, and the width of that bend."""
+    model = problem.model
+    near = model.family.initial(model.response)
+    width = (model.family.information(model.response, near, problem.values) + 1e-300) ** -0.5
+    width = np.minimum(width, 1.0) if model.family.regular else width
+    return (near - problem.fixed)[sites.first], width[sites.first]
 
 
-@cache
-def _rule(count: int) -> tuple[Array, Array, Array]:
-    """Nodes z, log weights for an integral in dz / sqrt(2 pi), and the powers of z from 0 to 3."""
-    z, weights = np.polynomial.hermite_e.hermegauss(count)
-    return z, np.log(weights / weights.sum()) + z * z / 2, z ** np.arange(4)[:, None]
+def node_count(problem: Conditional, sites: Sites, sd: Array, coarse: bool) -> int:
+    """Enough for an error near 1e-5 in the widest site, unless `coarse` will do."""
+    if problem.model.family.regular:
+        count = int(FEWEST_NODES + NODES_PER_SD * min(sd.max(), WIDE))
+        return count if sd.max() < WIDE * (1 + coarse) else PANELS
+    return IRREGULAR_NODES if (sd / _bend(problem, sites)[1]).max() < SHARP else PANELS
 
 
 class Tilted(NamedTuple):
@@ -77,16 +86,14 @@ class Tilted(NamedTuple):
     mass: Array
     f: Array
     sd: Array
+    z: Array
 
-    def average(self, problem: Conditional, sites: Sites, derivatives: bool) -> Array:
-        """By row, the tilted means of the score and of the sensitivities of density and score."""
-        z, total = _rule(len(self.mass))[0], 0.0
-        for part in blocks(len(z), 16 * problem.model.n):
-            eta = problem.fixed + sites.on_rows(self.f + z[part, None] * self.sd)
-            inside, mass = problem.inside(eta), sites.on_rows(self.mass[part])
-            found = [problem.slopes(inside).score * (inside == eta) if derivatives else 0 * mass]
-            for own in problem.sensitivities(inside).values():
-                found += [own.log_density, own.score * (inside == eta)]
+    def average(self, problem: Conditional, sites: Sites, measure: Measure) -> Array:
+        """By row, the means of what `measure` gives for eta, inside its domain and as it is."""
+        total = 0.0
+        for part in blocks(len(self.z), 16 * problem.model.n):
+            eta = problem.fixed + sites.on_rows(self.f + self.z[part] * self.sd)
+            mass, found = sites.on_rows(self.mass[part]), measure(problem.inside(eta), eta)
             total += np.array([np.where(mass > 1e-30, mass * x, 0.0).sum(axis=0) for x in found])
         return np.asarray(total)
 
@@ -101,22 +108,33 @@ def tilt(
     count: int,
 ) -> Tilted:
     """The cavity is exp(-slope d - precision d^2 / 2), where d is the distance from f."""
-    z, log_weights, powers = _rule(count)
-    logs = matmul(powers[1:3].T, np.array([-slope * sd, -0.5 * precision * sd * sd]))
-    logs += log_weights[:, None]
-    centre, width = problem.fixed + sites.on_rows(f), sites.on_rows(sd)
-    for part in blocks(count, problem.model.n * BLOCK / CACHED):
-        logs[part] += sites.total(
-            problem.log_kernel(problem.inside(centre + z[part, None] * width))
-        )
+    if count == PANELS:
+        place, width = _bend(problem, sites)
+        z, log_weights = panels([(0 * f, np.ones(len(f))), ((place - f) / sd, width / sd)])
+        log_weights = np.where(np.abs(z) < FARTHEST, log_weights - np.log(2 * np.pi) / 2, -np.inf)
+    else:
+        z, weights = (column[:, None] for column in hermite(count))
+        log_weights = np.log(weights) + z * z / 2
+    logs = z * (-0.5 * precision * sd * sd)
+    logs -= slope * sd
+    logs *= z
+    logs += log_weights
+    for part in blocks(len(z), problem.model.n * BLOCK / CACHED):
+        eta = problem.fixed + sites.on_rows(f + z[part] * sd)
+        logs[part] += sites.total(problem.log_kernel(problem.inside(eta)))
     top = logs.max(axis=0)
     logs -= top
-    mass = np.exp(logs, out=logs)
-    moments = matmul(powers, mass)
+    mass = np.exp(np.maximum(logs, -200.0, out=logs), out=logs)
+    if count == PANELS:
+        moments = np.array(
+            [np.einsum("kn,kn->n", mass, power) for power in (z**0, z, z * z, z * z * z)]
+        )
+    else:
+        moments = matmul(z.T ** np.arange(4)[:, None], mass)
     mass /= moments[0]
     mean, second, third = moments[1:] / moments[0]
     # Far from their law the nodes see only its flank, and would make it seem narrow.
     variance = np.maximum(second - mean * mean, 0.1)
     third = third - mean * (3 * second - 2 * mean * mean)
     log_integral = top + np.log(moments[0] * sd)
-    return Tilted(log_integral, mean * sd, variance * sd * sd, third * sd**3, mass, f, sd)
+    return Tilted(log_integral, mean * sd, variance * sd * sd, third * sd**3, mass, f, sd, z)

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
 from scipy import special
 
 from kronfit.arrays import Array
+from kronfit.spacetime.families.quadrature import normal_average
 
 Jet = Iterator[Array]
 """A function of eta and then, only if they are asked for, its first three derivatives."""
@@ -106,20 +107,6 @@ class Probit(Link):
     def expected_slope(self, centre: Array, variance: Array) -> Array:
         sd = np.sqrt(1 + variance)
         return normal_density(centre / sd) / sd
-
-
-@cache
-def _hermite() -> tuple[Array, Array]:
-    nodes, weights = np.polynomial.hermite_e.hermegauss(24)
-    return nodes, weights / weights.sum()
-
-
-def normal_average(
-    function: Callable[[Array], Array], centre: Array, variance: Array | float
-) -> Array:
-    """The mean of a smooth function of a normal variable, by Gauss-Hermite quadrature."""
-    sd = np.sqrt(variance)
-    return np.asarray(sum(w * function(centre + sd * z) for z, w in zip(*_hermite(), strict=True)))
 
 
 class Threshold(Link):

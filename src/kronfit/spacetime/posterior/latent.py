@@ -22,10 +22,12 @@ from kronfit.spacetime.estimation.optimum import Optimum, approximation
 from kronfit.spacetime.fields.grid import Field
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.fields.targets import Target, cross_rows, prior_variance, split
+from kronfit.spacetime.posterior.shape import fitted_row, shape_shifts
 from kronfit.spacetime.search.objective import Undefined
 from kronfit.spacetime.solvers.base import Posterior, Stopping
 
 STEP = 1e-6  # of a working parameter, to differentiate covariances with new rows
+WIDEST = 1.0  # the largest squared error of a log variance that is allowed for
 
 
 class Moments(NamedTuple):
@@ -64,6 +66,10 @@ class Latent:
                 solved = normal.posterior.solve(rhs[None], Stopping("mode"))[0]
                 normal = normal._replace(a=rhs - weights * solved)
             point = method.assess(problem, normal, len(self.x), precise=True)
+            self._problem, self._shifts = problem, None
+            if normal.average and not any(grid.approximate for grid in model.grids):
+                variances = np.maximum(normal.sweep.variances, 0.0)
+                self._shifts = shape_shifts(problem, point.eta, variances, normal.average)
         self.theta, self.values, self.a = problem.theta, problem.values, normal.a
         self.posterior, self.fields = normal.posterior, normal.posterior.fields
         self.variances = normal.sweep.variances
@@ -204,7 +210,26 @@ class Latent:
                     else np.maximum(errors.variance_at(block.targets), latent)
                 )
                 result[:, block.rows] = block.mode, block.mean, latent, total
-        return Moments(*result) if term is not None else self.at_limits(rows, Moments(*result))
+        if term is not None or not len(rows.offset):
+            return Moments(*result)
+        if self._shifts is not None:
+            result[1] += np.r_[self._shifts, 0.0][fitted_row(self._problem, rows)]
+        if self.point.sites:
+            result[3] += result[2] * (self.widening(result[2], self.prior_variances(rows)) - 1)
+        return self.at_limits(rows, Moments(*result))
+
+    def widening(self, variance: Array, prior: Array) -> Array:
+        """The factor on each row's variance that allows for that variance being an estimate.
+
+        With an error of s in its logarithm, 95% intervals need it about exp(s^2) times as large to
+        keep their level (Barndorff-Nielsen and Cox 1996).
+        """
+        slopes = self.variance_slopes(variance, prior)
+        root = self._root[list(slopes)]
+        elasticity = np.reshape(list(slopes.values()), (-1, len(variance))) / (variance + 1e-300)
+        return np.exp(
+            np.minimum(np.einsum("jn,jk,kn->n", elasticity, root @ root.T, elasticity), WIDEST)
+        )
 
     def krige(self, targets: Sequence[Target], vectors: Array) -> Array:
         """K* v for each vector, summed over the terms."""

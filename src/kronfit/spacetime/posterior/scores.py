@@ -8,10 +8,10 @@ from scipy.special import logsumexp
 
 from kronfit.arrays import Array, Rng
 from kronfit.spacetime.families.base import Family, Response, Values
+from kronfit.spacetime.families.quadrature import panels
 
 DRAWS = 399
 _CHUNK = 1024
-_BREAKS = np.array([-81, -27, -12, -6.5, -4, -2.5, -1.2, 0, 1.2, 2.5, 4, 6.5, 12, 27, 81])
 
 
 @dataclass(frozen=True)
@@ -68,15 +68,10 @@ class Forecast:
                 if not np.any(np.abs(gain) > 1e-4):
                     break
             peaks = [(0 * mode, np.ones(y.shape)), (near, curvature(near)), (mode, curvature(mode))]
-            edges = np.sort(
-                np.vstack([z + _BREAKS[:, None] / np.sqrt(c) for z, c in peaks]), axis=0
+            z, log_weights = panels([(place, c**-0.5) for place, c in peaks])
+            total = (
+                logsumexp(likelihood(z) - z * z / 2 + log_weights, axis=0) - np.log(2 * np.pi) / 2
             )
-            half = np.diff(edges, axis=0) / 2
-            terms = []
-            for node, weight in zip(*np.polynomial.legendre.leggauss(4), strict=True):
-                z = edges[:-1] + half * (1 + node)
-                terms.append(likelihood(z) - z * z / 2 + np.log(weight * half))
-            total = logsumexp(np.vstack(terms), axis=0) - np.log(2 * np.pi) / 2
         return total + self.family.log_constant(response, self.values)
 
 

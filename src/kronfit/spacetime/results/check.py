@@ -8,7 +8,7 @@ import numpy as np
 from kronfit.arrays import Array
 from kronfit.kernels.radial import extent, spacing
 from kronfit.linalg.blas import threads_for
-from kronfit.spacetime.estimation.automatic import movement, propagated
+from kronfit.spacetime.estimation.automatic import BROKEN, movement, propagated
 from kronfit.spacetime.estimation.failures import remedies
 from kronfit.spacetime.estimation.model import build_model
 from kronfit.spacetime.estimation.optimum import approximation
@@ -22,7 +22,6 @@ from kronfit.text import listed, option
 NEAR = 4.0  # on the working scale: this close to a bound, a flat parameter counts as on it
 PEAK_DISTANCE, LAPLACE_SHIFT, KNOT_SHIFT = 0.1, 0.25, 0.5  # in standard errors
 LAPLACE_SHARE = 0.02  # of an estimate
-BROKEN = 1.0  # the skewness past which Laplace's method has peaks that the likelihood lacks
 
 
 def check(fit: Estimates) -> Checks:
@@ -57,10 +56,10 @@ def _separation(fit: Estimates) -> Iterator[str]:
     estimate, pinned = fit.coef["estimate"], fit.model.limits.pinned
     if pinned is not None:
         yield (
-            f"In {pinned.sum():,} rows {fit.design.response} is always zero, or always a success, and "
-            f"{listed(estimate.index[np.isinf(estimate)], quotes=False)} can pick those rows out: "
-            "the estimate is infinite. Such rows are predicted at that limit, with no interval. "
-            "The other results hold."
+            f"In {pinned.sum():,} rows {fit.design.response} is always zero, or always a success, "
+            f"and {listed(estimate.index[np.isinf(estimate)], quotes=False)} can pick those "
+            "rows out: the estimate is infinite. Such rows are predicted at that limit, with no "
+            "interval. The other results hold."
         )
     if estimate.isna().any():
         unknown = listed(estimate.index[estimate.isna()], quotes=False)
@@ -128,7 +127,7 @@ def _undetermined(fit: Estimates) -> tuple[list[str], list[str]]:
     names = "; ".join(map(model.parameters.name, ridge))
     message = (
         f"The likelihood is flat along a combination of {names}, so these have no standard "
-        f"errors. {remedies(model.parameters, ridge, 'hold one of them fixed', 'simplify the model')}"
+        "errors. " + remedies(model.parameters, ridge, "hold one of them fixed", "drop a term")
     )
     return boundary, [message] * bool(ridge)
 

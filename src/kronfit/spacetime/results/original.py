@@ -12,7 +12,7 @@ from kronfit.arrays import Array, Rng
 from kronfit.errors import InputError
 from kronfit.spacetime.families import Family
 from kronfit.spacetime.families.base import Values
-from kronfit.spacetime.families.links import normal_average
+from kronfit.spacetime.families.quadrature import normal_average
 from kronfit.spacetime.formula.expansion import names_in
 from kronfit.spacetime.formula.expressions import CONSTANTS, constant
 from kronfit.spacetime.formula.syntax import COMPARISONS, Node

@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.special import ndtr, ndtri
 
 from kronfit.arrays import Array, Rng
-from kronfit.spacetime.families.links import normal_average
+from kronfit.spacetime.families.quadrature import normal_average
 from kronfit.spacetime.fields.targets import blocks
 from kronfit.spacetime.posterior.latent import Moments
 from kronfit.spacetime.results.estimates import interval_table, z_value

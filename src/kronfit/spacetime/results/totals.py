@@ -85,7 +85,11 @@ def _variances(
     curved = 0 * linear
     if np.isfinite(at.laws[k].edges).all() or at.undone:
         curved = curved_variances(latent, rows, group, amounts * slope, bend, eta.latent)
-    return Variances(linear, curved, (effects**2).sum(axis=1))
+    weights = np.abs(amounts * slope) + 1e-300
+    widening = np.bincount(group, weights * latent.widening(eta.latent, prior)) / np.bincount(
+        group, weights
+    )
+    return Variances(linear * widening, curved * widening, (effects**2).sum(axis=1))
 
 
 def _skew(table: pd.DataFrame, at: Predictor, variances: Variances, size: Array, z: float) -> None:

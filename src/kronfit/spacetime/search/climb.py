@@ -65,7 +65,7 @@ def climb(
     Given a `hessian` to steer by, it takes at least one step.
     """
     rules, p, none = objective.settings, objective.p, np.zeros_like(point.x)
-    region, idle = TrustRegion(rules, p, none + rules.radius, none), 0
+    region, idle, slow = TrustRegion(rules, p, none + rules.radius, none), 0, 0
     secants: list[tuple[Array, Array]] = []
     may_stop = hessian is None
     while True:
@@ -79,8 +79,9 @@ def climb(
         # Near a bound the gradient is tiny even when it points back inside.
         returning = (region.limits(step) & (step * (bounds.centre - point.x) > 0)).any()
         accurate = point.slack <= objective.settled and not point.rough
-        idle += negligible
-        if may_stop and (small or (negligible and not returning) or idle > rules.idle_steps):
+        idle, slow = idle + negligible, slow + (gain < rules.slight_gain)
+        spent = idle > rules.idle_steps or (slow > rules.slight_steps and gain < rules.slight_gain)
+        if may_stop and (small or (negligible and not returning) or spent):
             step = step * small
             if accurate:
                 return point, step

@@ -48,7 +48,7 @@ def maximise(
     def inside(step: Array) -> Array:
         return np.clip(point.x + step, bounds.low, bounds.high) - point.x
 
-    for _ in range(rules.max_hessians):
+    for attempt in range(rules.max_hessians):
         point, step = climb(objective, point, bounds, hessian, record)
         outward = np.where(point.x <= bounds.low + 1e-6, -1, 1 * (point.x >= bounds.high - 1e-6))
         for j in np.flatnonzero(outward * point.gradient > rules.slope_at_bound):
@@ -76,6 +76,8 @@ def maximise(
             gain < rules.newton_gain and longest < rules.newton_step
         ):
             return Maximum(point, inside(step), peak)
+        if attempt and gain < rules.slight_gain:
+            return Maximum(point, 0 * step, peak)
     raise Stalled("the estimates kept moving", point.x)
 
 

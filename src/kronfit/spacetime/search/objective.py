@@ -34,6 +34,10 @@ class Settings:
     final_step: float = 1e-3
     negligible_gain: float = 1e-6
     idle_steps: int = 12
+    #: On a ridge that is all but flat it ends after so many steps that each gain less than this,
+    #: which is a tenth of a standard error.
+    slight_gain: float = 5e-3
+    slight_steps: int = 25
     #: The gain that may be left where no step improves the value.
     stalled_gain: float = 1e-2
     #: Within this gain and step, a Newton step on the Hessian needs no further evaluation.

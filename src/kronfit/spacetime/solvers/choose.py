@@ -139,11 +139,11 @@ def _best(candidates: list[Candidate]) -> Candidate:
     )
 
 
-def choose(job: Job, wanted: str) -> Solver:
+def choose(job: Job, wanted: str) -> tuple[Solver, Cost]:
     if wanted not in SOLVERS:
         raise InputError(f"There is no solver {wanted!r}. Use one of: {', '.join(SOLVERS)}.")
     if not job.grids:
-        return NoField()
+        return NoField(), Cost(0.0, 0.0)
     candidates, advice = job.candidates(), f"Use {option('solver', 'auto')}."
     chosen = (
         _best(candidates)
@@ -159,10 +159,8 @@ def choose(job: Job, wanted: str) -> Solver:
         advice * (wanted != "auto")
         or "Use fewer distinct sites or times (round them), fewer knots, or fewer terms.",
     )
-    solver = chosen.build()
-    return (
-        WithRemainder(solver, job.grids) if any(grid.approximate for grid in job.grids) else solver
-    )
+    solver, approximate = chosen.build(), any(grid.approximate for grid in job.grids)
+    return WithRemainder(solver, job.grids) if approximate else solver, chosen.cost
 
 
 def knot_counts(job: Job, wanted: str) -> list[int | None]:
