@@ -178,17 +178,8 @@ def predict(
     if summed:
         return show_table(result.reset_index(drop=by is None), out, json, "totals")
     typed = json or (out or "").lower().endswith((".xlsx", ".parquet"))
-    rows, copied = (_fitted_rows(model), []) if new is None else _whole(source, table, typed)
+    rows, copied = (model.data, []) if new is None else _whole(source, table, typed)
     show_table(_beside(rows, result, copied), out, json, "predictions", copied)
-
-
-def _designs(model: Any) -> list[Any]:
-    return [part.design for part in getattr(model, "parts", [model])]
-
-
-def _fitted_rows(model: Any) -> dict[str, Any]:
-    frames = [design.frame.iloc[design.kept] for design in _designs(model)]
-    return {name: column.array for frame in frames for name, column in frame.items()}
 
 
 def _new_rows(
@@ -198,13 +189,15 @@ def _new_rows(
     from kronfit.data.readings import Reading
     from kronfit.io.tables import fitted_readings
 
-    designs, fitted = _designs(model), fitted_readings(model)
+    design, fitted = model.primary.design, fitted_readings(model)
     uses = dict.fromkeys(keys, Reading("label"))
-    uses |= {name: fitted[name] for design in designs for name in design.needs()}
+    uses |= {
+        name: fitted[name] for needs in model.each(lambda fit: fit.design.needs()) for name in needs
+    }
     if weights is not None:
         uses[weights] = fitted.get(weights, Reading("number"))
     source = files.table(path, list(uses))
-    for name in filter(None, (designs[0].trials, designs[0].weights)):
+    for name in filter(None, (design.trials, design.weights)):
         if source.matches(name):
             uses[name] = fitted[name]
     return source.read(uses).frame, source
@@ -225,7 +218,7 @@ def _whole(source: Any, used: Any, typed: bool) -> tuple[dict[str, Any], list[st
     return columns, copied
 
 
-def _beside(columns: dict[str, Any], predictions: Any, copied: list[str]) -> Any:
+def _beside(columns: Any, predictions: Any, copied: list[str]) -> Any:
     """The new rows, then their predictions. A column in the way is renamed, never lost."""
     import pandas as pd
 

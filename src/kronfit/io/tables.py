@@ -1,5 +1,6 @@
 """Tables as people save them: CSV, TSV, Excel and Parquet."""
 
+from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -64,7 +65,7 @@ def read_table(
     like
         A fitted GLMM. The columns that it uses are read as they were in the fit.
     """
-    wanted, uses = _names(columns), fitted_readings(like)
+    wanted, uses = _names(columns), {} if like is None else fitted_readings(like)
     source = open_table(
         path, wanted or list(uses), wide, ids, sheet, header, delimiter, encoding, totals,
         decimal=decimal, dates=dates, na=na, case=case,
@@ -86,11 +87,10 @@ def read_table(
 
 
 def fitted_readings(fit: Any) -> dict[str, Reading]:
-    """How a GLMM, or each part of a hurdle model, read its columns."""
-    parts = [] if fit is None else getattr(fit, "parts", [fit])
-    if not all(hasattr(part, "design") for part in parts):
+    """How a GLMM read its columns."""
+    if not hasattr(fit, "each"):
         raise InputError(f"like= must be a fit from glmm, not a {type(fit).__name__}.")
-    return {name: use for part in parts for name, use in part.design.readings.items()}
+    return dict(ChainMap(*fit.each(lambda part: part.design.readings)))
 
 
 def open_table(

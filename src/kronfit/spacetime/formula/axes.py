@@ -3,7 +3,7 @@
 import re
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +17,7 @@ from kronfit.data.labels import find_labels, lookalikes
 from kronfit.data.table import DataNote
 from kronfit.data.times import check_not_packed, has_weeks, in_steps, learn_clock, usual_gap
 from kronfit.errors import InputError
-from kronfit.kernels import AR1, IID, CompoundSymmetric, Kernel
+from kronfit.kernels import Kernel
 from kronfit.spacetime.formula.expansion import names_in
 from kronfit.spacetime.formula.expressions import Evaluator
 from kronfit.spacetime.formula.syntax import Node
@@ -39,6 +39,7 @@ class Axis(ABC):
     unit: str | None = None
     geographic = False
     _steps: tuple[float, float] | None = None
+    _bound: Kernel | None = None
 
     def __init__(self, call: Node, kernel: Kernel, evaluator: Evaluator) -> None:
         self.call = call
@@ -57,9 +58,15 @@ class Axis(ABC):
     def note(self) -> str | None:
         return None
 
+    def unpenalised(self, points: Array) -> Mapping[str, Array]:
+        """The kernel's columns for the fixed effects. The first points must be the fitted ones."""
+        self._bound = self._bound or self.kernel.bind(points)
+        return self._bound.unpenalised(points)
+
     def _lagged(self, times: Array, evaluator: Evaluator) -> Array:
         """The times, counted in steps if their own unit is too large or too small for rho."""
-        free = isinstance(self.kernel, AR1) and "rho" not in self.kernel.fixed
+        kernel = self.kernel
+        free = kernel.domain == "time" and "rho" in kernel.bounds and "rho" not in kernel.fixed
         if free and not evaluator.table.new and evaluator.learnt.version > 1:
             gap = usual_gap(times)
             if not _WORKABLE_GAPS[0] <= gap <= _WORKABLE_GAPS[1]:
@@ -231,7 +238,7 @@ class Levels(Axis):
             return np.arange(count, dtype=float)[:, None], labels.codes
         codes = find_labels(labels.levels, self._labels)
         if (unseen := codes < 0).any():
-            if not isinstance(self.kernel, IID | CompoundSymmetric):
+            if not self.kernel.exchangeable:
                 rows = evaluator.table.name_rows(unseen[labels.codes])
                 raise self._unknown(labels.levels[unseen], rows)
             codes[unseen] = count + np.arange(unseen.sum())

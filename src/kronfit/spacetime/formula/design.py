@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, NoReturn
 
 import numpy as np
@@ -49,11 +50,12 @@ class Design:
     parsed: Formula = field(repr=False)
     _fixed: FixedEffects = field(repr=False)
     _learnt: Learnt = field(repr=False)
+    _unpenalised: list[str] = field(repr=False, default_factory=list)
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """The names of the columns of X."""
-        return self._fixed.columns
+        """The names of the columns of X: the fixed terms', then those that kernels add."""
+        return (*self._fixed.columns, *self._unpenalised)
 
     @property
     def version(self) -> int:
@@ -119,10 +121,17 @@ class Design:
             with np.errstate(all="ignore"):
                 offset += values
             table.require(np.isfinite(offset), f"{node.text} is infinite or undefined")
+        X = self._fixed.matrix(evaluator)
+        terms = tuple(term.rows(evaluator) for term in self.terms)
+        added = list(chain.from_iterable(map(Term.unpenalised, self.terms, terms)))
+        if added:
+            X = np.vstack([X.T, *(values for _, values in added)]).T
+        if not table.new:
+            self._unpenalised[:] = [name for name, _ in added]
         return Rows(
-            X=self._fixed.matrix(evaluator),
+            X=X,
             offset=offset,
-            terms=tuple(term.rows(evaluator) for term in self.terms),
+            terms=terms,
             kept=table.kept,
             y=self._observed(evaluator) if response else None,
             trials=_amounts(table, self.trials),
@@ -231,7 +240,7 @@ def build_design(
                 ) from None
             faults.add(error.fault)
             leave_out(error.mask, "an empty or infinite value")
-    _check_labels(design.terms)
+    _check_names(design)
     if require_response:
         check_rank(rows.X, design.columns)
     design.readings.update(_readings(table, parsed.uses(named.kernels)))
@@ -260,10 +269,13 @@ def _amounts(table: Table, name: str | None) -> Array | None:
     return values
 
 
-def _check_labels(terms: tuple[Term, ...]) -> None:
-    for label, count in Counter(term.label for term in terms).items():
+def _check_names(design: Design) -> None:
+    for label, count in Counter(term.label for term in design.terms).items():
         if count > 1:
             raise InputError(f"Two random terms are called {label}. Give each its own name=.")
+    for name, count in Counter(design._unpenalised).items():
+        if count > 1:
+            raise InputError(f"Two kernels of one term add the column {name}. Rename one.")
 
 
 def _counted(left_out: Counter[str]) -> list[str]:

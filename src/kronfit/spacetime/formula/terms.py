@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from kronfit.arguments import number
+from kronfit.arrays import Array
 from kronfit.data.calendars import Written
 from kronfit.data.graphs import adjacency, edge_list, labelled_matrix
 from kronfit.errors import InputError
@@ -75,6 +76,20 @@ class Term:
                 multiplier = np.prod([evaluator.column(node) for node in self.slopes], axis=0)
             evaluator.table.require(np.isfinite(multiplier), f"{self.label} is infinite")
         return TermRows(points, index, multiplier)
+
+    def unpenalised(self, rows: TermRows) -> list[tuple[str, Array]]:
+        """The named columns that the term's kernels add to the fixed effects."""
+        columns = []
+        for axis, points, index in zip(self.axes, rows.points, rows.index, strict=True):
+            for name, values in axis.unpenalised(points).items():
+                if np.shape(values) != (len(points),) or not np.isfinite(values).all():
+                    raise InputError(
+                        f"The unpenalised column {name!r} of {axis.call.text} must have one "
+                        "finite value for each point."
+                    )
+                scale = 1.0 if rows.multiplier is None else rows.multiplier
+                columns.append((f"{self.label}[{name}]", np.asarray(values)[index] * scale))
+        return columns
 
 
 def read_term(product: Product, objects: Objects, evaluator: Evaluator) -> Term:
