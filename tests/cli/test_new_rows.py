@@ -124,7 +124,26 @@ def test_unused_columns_pass_through(run):
     assert [line.rsplit(",", 4)[0] for line in printed.out.splitlines()] == lines
     assert printed.err == ""
     first = run("predict", "fit", "new.csv", "--json").json["predictions"][0]
-    assert list(first.values())[:7] == [0, "35E4", "1.10", "03/04/20", "-1.50", "North", 7]
+    assert list(first.values())[:7] == [0, "35E4", "1.10", "03/04/20", -1.5, "North", 7]
+
+
+@pytest.mark.parametrize("form", ["json", "xlsx", "parquet"])
+def test_unused_numbers_stay_numbers_and_codes_stay_text(run, form):
+    kf.glmm("y ~ iid(g)", table()).save("fit")
+    numbers = {"a": ("2,50", "-3"), "b": ("1.234,5", "1e+05"), "c": ("20240131", "7")}
+    codes = {"d": ("007", "12"), "e": ("35E4", "5"), "f": ("+4930123456", "1"), "h": ("2", "<1")}
+    codes |= {"i": ("12345678901234567", "1"), "j": ("2020-01", "2020-02")}
+    given = pd.DataFrame({"g": [0, 1], **numbers, **codes, "day": ["31/01/2020", "01/02/2020"]})
+    given.to_csv("new.csv", sep=";", index=False)
+    if form == "json":
+        found = pd.DataFrame(run("predict", "fit", "new.csv", "--json").json["predictions"])
+    else:
+        run("predict", "fit", "new.csv", "--out", f"out.{form}")
+        found = pd.read_excel("out.xlsx", dtype=object) if form == "xlsx" else None
+        found = pd.read_parquet("out.parquet") if found is None else found
+    assert found[list(numbers)].to_numpy().tolist() == [[2.5, 1234.5, 20240131], [-3, 1e5, 7]]
+    assert found[list(codes)].to_numpy().tolist() == given[list(codes)].to_numpy().tolist()
+    assert [str(day)[:10] for day in found["day"]] == ["2020-01-31", "2020-02-01"]
 
 
 def test_new_groups_are_counted(run):

@@ -36,6 +36,7 @@ def graph(path):
         ("a.adj", "4\n1 1 2\n2 2 1 3\n3 1 2\n4 0\n"),
         ("a.graph", "# a map\n4 0 1 1\n1 2\n0 2 # the middle\n2 1 1 3 0"),
         ("a.gal", "4\n1 1\n2\n2 2\n1 3\n3 1\n2\n4 0\n\n"),
+        ("a.gal", "0 4 map ID\n1 1\n2\n2 2\n1 3\n3 1\n2\n4 0\n\n"),
         ("a.gwt", "0 4 unknown unknown\n1 2 1\n2 1 0.5\n2 3 0.5\n3 2 1\n"),
         ("a.csv", '"","V1","V2","V3","V4"\n"1",0,1,0,0\n"2",1,0,1,0\n"3",0,1,0,0\n"4",0,0,0,0\n'),
         ("a.txt", '"V1" "V2" "V3" "V4"\n"1" 0 1 0 0\n"2" 0.5 0 0.5 0\n"3" 0 1 0 0\n"4" 0 0 0 0\n'),
@@ -125,6 +126,29 @@ def test_subtotals(file, word, end):
     with pytest.warns(FileNote, match="totals"):
         assert kf.read_table(path)["n"].tolist() == [1, 2, 3, 4, 5, 6]
     assert kf.read_table(path, totals="keep")["n"].tolist()[3] == 6
+
+
+@pytest.mark.parametrize("mark", [".", ","])
+def test_totals_in_two_margins(file, mark):
+    cells = pd.DataFrame(np.arange(1, 7).reshape(3, 2) * 400.25, list("abc"), ["F", "M"])
+    margins = cells.assign(Total=cells.sum(axis=1))
+    margins.loc["Total"] = margins.sum()
+    rows = [f"{area};{sex};{n:,}\n" for (area, sex), n in margins.stack().items()]
+    text = "".join(rows).translate(str.maketrans(".,", ",." if mark == "," else ".,"))
+    with pytest.warns(FileNote, match="Lines 4, 7, 10, 11, 12.* left out"):
+        assert kf.read_table(file("area;sex;n\n" + text))["n"].tolist() == cells.stack().tolist()
+
+
+def test_totals_that_add_up_nothing_are_reported(file):
+    path = file("site,n\na,1\nb,NA\nc,3\nTotal,6\na,4\nb,5\nc,6\nTotal,15\n")
+    with pytest.warns(FileNote, match="Lines 5, 9 .* read as data"):
+        assert len(kf.read_table(path)) == 8
+
+
+def test_a_label_is_not_a_total_because_its_code_is_the_largest(file):
+    kinds = ["None", "Partial", "Total"] * 4
+    rows = "".join(f"{kind},{k % 3},{k}\n" for k, kind in enumerate(kinds))
+    assert len(kf.read_table(file("knee,code,score\n" + rows))) == 12
 
 
 def test_total_as_a_true_label(file):

@@ -118,6 +118,41 @@ def test_long_files_have_the_same_rows_and_lines_as_short_ones(read, odd):
         read(f"A title\n\nname,x\n{half}1,2,3\n{half}")
 
 
+@pytest.mark.parametrize("gap", [",", ";", "\t"])
+@pytest.mark.parametrize("usual", [["7", "-12"], ["1.5", "2.1"], ["1.234"], ["0.25", "1e-07"]])
+@pytest.mark.parametrize(
+    "odd",
+    [
+        *("", "NA", "-", "-999", "-999.0", "007", "1.10", "35E4", "987", "x", "1e999", "+3"),
+        *('"1,234"', '"1,[2"', "9007199254740993", "2020-01-01", "true", "null"),
+    ],
+)
+def test_one_odd_value_has_the_same_effect_in_a_long_column(read, gap, usual, odd):
+    def outcome(repeats):
+        cells = [usual[0], odd, *usual * repeats]
+        text = f"k{gap}x\n" + "".join(f"a{gap}{cell}\n" for cell in cells)
+        try:
+            na = ["-999"] if "-999" in odd else None
+            column = read(text, columns=["x"], na=na, delimiter=gap)["x"]
+        except InputError as error:
+            return str(error)
+        return column.dtype, repr(column[:4].tolist())
+
+    assert outcome(1001) == outcome(3)
+
+
+def test_long_columns_of_dates_in_digits(read):
+    frame = read("day,date\n" + "20200131,43831\n20200201,43862\n20200202,43891\n" * 400)
+    assert frame.iloc[1].tolist() == [pd.Timestamp("2020-02-01")] * 2
+
+
+def test_a_number_for_missing_is_missing_however_it_is_stored(read, tmp_path):
+    pd.DataFrame({"x": [-999.0, 1.5], "n": [2, -999]}).to_parquet(tmp_path / "a.parquet")
+    stored = read_table(tmp_path / "a.parquet", na=["-999"])
+    for frame in (stored, read("x,n\n-999.00,2\n1.5,-999\n", na=[-999])):
+        assert frame.fillna(0).to_numpy().tolist() == [[0, 2], [1.5, 0]]
+
+
 def test_columns_are_found_in_any_case(read):
     assert_true(read(CLEAN.replace("area,name", "AREA ,Name"), columns=list(TRUTH)))
     with pytest.raises(InputError, match="Did you mean 'cases'"):

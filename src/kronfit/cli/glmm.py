@@ -206,7 +206,7 @@ def _new_rows(
 def _whole(source: Any, used: Any, typed: bool) -> tuple[dict[str, Any], list[str]]:
     """Every column of the file under its own name, and the names of those that were only copied."""
     from kronfit.data.readings import Reading
-    from kronfit.io.grid import Cells
+    from kronfit.io.cells import Cells
 
     read = {source.find(name): used[name].array for name in used}
     columns, copied = {}, []

@@ -16,7 +16,7 @@ NUMBER_LIKE = re.compile(
     rf"[-+(<>~\u2212$€£ ]*[.,]*[0-9][0-9.,{_GAPS}]*([eE][-+]?[0-9]+)?[-)%$€£* ]*"
 )
 _THOUSANDS = {".": "," + _GAPS, ",": "." + _GAPS}
-_NUMBER = {
+NUMBER = {
     mark: re.compile(
         rf"[-+\u2212]?(((\d+|[1-9]\d{{0,2}}([{gaps}]\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)"
         r"(e[-+]?\d+)?|inf|infinity)",
@@ -43,7 +43,7 @@ def matching(pattern: re.Pattern[str], texts: Sequence[str]) -> Array:
 
 def possible_marks(texts: Sequence[str]) -> str:
     """The decimal marks under which every text is a number: "", ".", "," or both."""
-    return "".join(mark for mark, number in _NUMBER.items() if all(map(number.fullmatch, texts)))
+    return "".join(mark for mark, number in NUMBER.items() if all(map(number.fullmatch, texts)))
 
 
 def read_numbers(
@@ -58,11 +58,11 @@ def read_numbers(
     if mark != "," and joined.isascii() and "_" not in joined:
         with suppress(ValueError):  # float() is ten times faster than the patterns
             values = np.array(texts, dtype=object).astype(float)
-            if mark or "." not in joined or not all(map(_NUMBER[","].fullmatch, texts)):
+            if mark or "." not in joined or not all(map(NUMBER[","].fullmatch, texts)):
                 return values, "." if "." in joined else mark
     marks = [fits for fits in possible_marks(texts) if mark in (None, fits)]
     if not marks:
-        bad = min((~matching(_NUMBER[each], texts) for each in mark or ".,"), key=np.sum)
+        bad = min((~matching(NUMBER[each], texts) for each in mark or ".,"), key=np.sum)
         raise Unreadable(bad, "not a number" + f" with the decimal mark {mark!r}" * bool(mark))
     seen = next((each for each in ".," if each in joined), None)
     if len(marks) == 2 and seen:

@@ -34,6 +34,11 @@ class Reading:
     def year(self) -> int | None:
         return getattr(self.like, "year", None)
 
+    @property
+    def missing_numbers(self) -> Any:
+        """The numbers among `na`, so that -999 is also missing where it is written -999.0."""
+        return pd.to_numeric(pd.Series(self.na or [], dtype=object), errors="coerce").dropna()
+
 
 @dataclass(frozen=True)
 class FileData:

@@ -10,17 +10,26 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
+import orjson
 import pandas as pd
 
+from kronfit.arrays import Array
 from kronfit.data.dates import STAMP, read_dates, unpacked
 from kronfit.data.labels import fold, tidy
-from kronfit.data.numbers import NUMBER_LIKE, Unreadable, matching, read_numbers
+from kronfit.data.numbers import (
+    NUMBER,
+    NUMBER_LIKE,
+    Unreadable,
+    matching,
+    possible_marks,
+    read_numbers,
+)
 from kronfit.data.readings import Reading
 from kronfit.data.table import TRUTH
 from kronfit.data.times import are_seasons
 from kronfit.errors import InputError
+from kronfit.io.cells import Cells
 from kronfit.io.files import note
-from kronfit.io.grid import Cells
 from kronfit.io.rules import MISSING, MISSING_NUMBER, SAMPLE, Rules
 from kronfit.io.workbook import MERGED
 from kronfit.text import option, quoted
@@ -28,8 +37,19 @@ from kronfit.text import option, quoted
 # How a CSV file keeps text from a spreadsheet: '=A1, as `write_table` does, or ="007".
 _GUARD = re.compile(r"""^'(?=\s*[-=+@])|^="(\w*)"$""")
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,14}")
-_PRINTED = re.compile(rf"({_INTEGER.pattern}|-0)(\.0|\.[0-9]{{0,20}}[1-9])?(e[-+][0-9][0-9])?")
 _CODE = re.compile(r"0[0-9]+|[0-9]{17,}")
+# In a column that is only copied, one such value is enough to keep the text.
+_MAYBE_CODE = re.compile(r"[-+]?0[0-9].*|[0-9]+E[0-9]+|\+[0-9 ]{6,}|[-+]?([0-9]{16,}|(?i:inf).*)")
+_WHOLE_DATE = re.compile(r"(?=.*\d{4})\w+[-/. ]+\w+[-/., ]+\d+([ T][\d:.]+)?")
+
+
+def _are_outline(texts: Sequence[str]) -> bool:
+    """Whether all could be numbered as sections are, where 1.10 follows 1.9."""
+    return all(re.fullmatch(r"\d+\.[1-9]\d?", text) for text in texts)
+
+
+def _are_huge(values: Array) -> bool:
+    return bool((np.abs(values) >= 2**53).any())
 
 
 class Column:
@@ -41,9 +61,12 @@ class Column:
         self.name, self.place, self.rules = name, place, rules
         self.reading = reading if rules.na is None else replace(reading, na=rules.na)
         self._fitted_text = any(isinstance(label, str) for label in reading.labels[:1])
-        self.index, codes = pd.factorize(cells.codes)
-        self.all: list[str] = cells.texts[codes].tolist()
-        self.merged = [] if rules.delimiter else [text[:1] == MERGED for text in self.all]
+        self.cells = cells
+
+    def _gather(self) -> None:
+        """Set `all`, the distinct texts, and `index`, each row's position among them."""
+        self.index, self.all = self.cells.distinct()
+        self.merged = [] if self.rules.delimiter else [text[:1] == MERGED for text in self.all]
         if any(self.merged):
             self.all = [text.removeprefix(MERGED) for text in self.all]
         self._leave_out(MISSING + MISSING_NUMBER)
@@ -63,40 +86,77 @@ class Column:
     def read(self) -> Any:
         """The values. Raises `InputError` if some cannot be read, or are ambiguous."""
         kind = self.reading.kind
+        if kind in (None, "number") and (values := self._many_numbers()) is not None:
+            return values
+        self._gather()
         if kind == "label":
-            return self.labels()
+            return self._labels()
         try:
             values = self._numbers() if kind == "number" else self._evident()
         except Unreadable as error:
             if kind == "axis":
-                return self.labels()
+                return self._labels()
             raise self._located(error) from None
         if kind == "axis" and pd.Series(values).nunique() < len(set(self.texts)):
-            return self.labels()
+            return self._labels()
         return values
 
+    def _many_numbers(self) -> Array | None:
+        """A long column of numbers as programs write them, read without a string for each cell.
+
+        A sample must leave no doubt of the decimal mark, nor that these are no codes or dates.
+        JSON then has just the grammar that is wanted: no leading zeros, gaps or commas.
+        """
+        cells, rules, reading = self.cells, self.rules, self.reading
+        if len(cells) <= SAMPLE or not rules.delimiter or "%" in f"{rules.dates}{reading.order}":
+            return None
+        numeric = np.isin(cells.initials(), list(b"-0123456789"))
+        packed = (digits := cells.take(numeric)).joined()
+        texts = digits.take(slice(None, None, len(cells) // SAMPLE)).tolist()
+        if decimals := b"." in packed:
+            clear = possible_marks(texts) == "." or (rules.delimiter == "," and rules.shown != ",")
+            clear &= "," not in (rules.decimal, reading.decimal) and not _are_outline(texts)
+        else:
+            clear = b"E" not in packed and set(map(len, texts)) not in ({5}, {8})
+        if not clear or b"," in packed or 2 * len(digits) <= len(cells):
+            return None
+        na = MISSING + MISSING_NUMBER if reading.na is None else reading.na
+        values = np.full(len(cells), np.nan)
+        with suppress(orjson.JSONDecodeError):
+            values[numeric] = orjson.loads(b"[%b]" % packed.replace(b"\0", b","))
+            if {"", *na}.issuperset(cells.take(~numeric).tolist()) and not _are_huge(values):
+                return self._finished(values, "." if decimals else rules.decimal)
+        return None
+
+    def as_text(self) -> Any:
+        self._gather()
+        return self._labels()
+
     def copied(self, typed: bool) -> Any:
-        """The text as it stands or, if `typed`, the numbers or dates that print as that text."""
-        self._leave_out(MISSING)
-        if typed and self.texts and not self.rules.typed:
+        """The text as it stands or, if `typed`, its numbers or dates where that loses nothing."""
+        if typed and not self.rules.typed:
+            self._gather()
             with suppress(Unreadable):
-                if all(map(_INTEGER.fullmatch, self.texts)):
-                    return self._spread(pd.array(list(map(int, self.texts)), dtype="Int64"))
-                if all(map(_PRINTED.fullmatch, self.texts)):
-                    return self._spread(read_numbers(self.texts, ".")[0])
-                if all(re.fullmatch(r"\d{4}-\d\d-\d\d( \d\d:\d\d:\d\d)?", t) for t in self.texts):
-                    return self._spread(read_dates(self.texts).values.array)
-                if set(self.texts) <= {"True", "False"}:
+                if self.texts and all(map(_WHOLE_DATE.fullmatch, self.texts)):
+                    return self._spread(read_dates(self.texts, self.rules.dates).values.array)
+                if self.texts and all(map(TRUTH.fullmatch, self.texts)):
                     return self._truths()
-        texts = [_GUARD.sub(r"\1", t) if t[:1] in "'=" else t for t in self.all]
-        return np.array([text or None for text in texts], dtype=object)[self.index]
+                if not (any(map(_MAYBE_CODE.fullmatch, self.texts)) or self._are_codes()):
+                    numbers = pd.Series(self._numbers())
+                    whole = all(map(_INTEGER.fullmatch, self.texts))
+                    return numbers.astype("Int64" if whole else float).array
+        texts, packed = self.cells.tolist(), self.cells.joined()
+        if any(mark.encode() in packed for mark in ("'", "=", MERGED)):
+            texts = [_GUARD.sub(r"\1", text.removeprefix(MERGED)) for text in texts]
+        values = np.fromiter(texts, object, len(texts))
+        return np.where(self.cells.initials(), values, None) if typed else values
 
     def _evident(self) -> Any:
         rows = self.index[self.present[self.index]]
         sample = [self.all[k] for k in rows[:: len(rows) // SAMPLE + 1]]
         if not sample:
             self._leave_out(MISSING)
-            return self.labels() if self.texts else np.full(len(self.index), np.nan)
+            return self._labels() if self.texts else np.full(len(self.index), np.nan)
         layout = self.rules.dates or self.reading.order or ""
         if (
             "%" in layout
@@ -106,19 +166,12 @@ class Column:
             return self._dates(self.texts)
         if matching(STAMP, sample).mean() >= 0.5:
             seasons = self.reading.kind != "date" and are_seasons(self.texts)
-            return self.labels() if seasons else self._dates(self.texts)
-        if (
-            matching(NUMBER_LIKE, sample) | np.isin(sample, ("inf", "-inf", "Inf", "-Inf"))
-        ).mean() >= 0.5:
-            values = None if self.rules.typed else self._dates_in_digits()
-            return (
-                values
-                if values is not None
-                else self.labels()
-                if self._are_codes()
-                else self._numbers()
-            )
-        return self._truths() if matching(TRUTH, sample).mean() >= 0.5 else self.labels()
+            return self._labels() if seasons else self._dates(self.texts)
+        if (matching(NUMBER_LIKE, sample) | matching(NUMBER["."], sample)).mean() >= 0.5:
+            if not self.rules.typed and (dates := self._dates_in_digits()) is not None:
+                return dates
+            return self._labels() if self._are_codes() else self._numbers()
+        return self._truths() if matching(TRUTH, sample).mean() >= 0.5 else self._labels()
 
     def _are_codes(self) -> bool:
         """Whether numbers would lose something, as of 007, of 35E4, or of 1.1 beside 1.10."""
@@ -127,8 +180,7 @@ class Column:
             return True
         if all(map(str.isdecimal, texts)):
             return any(_CODE.fullmatch(text) or int(text) >= 2**53 for text in texts)
-        outline = all(re.fullmatch(r"\d+\.[1-9]\d?", text) for text in texts)
-        return outline and not set(texts).isdisjoint(text + "0" for text in texts)
+        return _are_outline(texts) and not set(texts).isdisjoint(text + "0" for text in texts)
 
     def _numbers(self) -> Any:
         rules, reading = self.rules, self.reading
@@ -144,16 +196,21 @@ class Column:
                 f"column holds labels, write C({self.name}) in the formula, or list it in labels=."
             )
             raise
-        if mark := mark or (rules.shown if len(rules.shown) == 1 else None):
-            self.reading = replace(reading, decimal=mark, delimiter=rules.delimiter)
         if any(self.merged) and not reading.shared and reading.kind != "axis":
             note(
                 f"In column {quoted(self.name)}, a number merged over several rows counts once, "
                 f"in the first. If it is a label, write C({self.name}), or list it in labels=."
             )
             values = np.where(np.array(self.merged)[self.present], np.nan, values)
-        whole = (np.abs(values) < 2**53).all() and (values == np.rint(values)).all()
-        return self._spread(values.astype(np.int64) if whole else values)
+        return self._finished(self._spread(values), mark)
+
+    def _finished(self, values: Array, mark: str | None) -> Array:
+        """Keep the decimal mark for new rows, and give integers if all the numbers are whole."""
+        if mark := mark or (self.rules.shown if len(self.rules.shown) == 1 else None):
+            self.reading = replace(self.reading, decimal=mark, delimiter=self.rules.delimiter)
+        values[np.isin(values, self.reading.missing_numbers)] = np.nan
+        whole = (values == np.rint(values)).all() and not _are_huge(values)
+        return values.astype(np.int64) if whole else values
 
     def _truths(self) -> Any:
         if not (known := matching(TRUTH, self.texts)).all():
@@ -199,7 +256,7 @@ class Column:
         self.reading = replace(fitted, order=order)
         return self._spread(dates.array)
 
-    def labels(self) -> Any:
+    def _labels(self) -> Any:
         """The exact text, or the whole numbers or truth values that print as that text."""
         self._leave_out(MISSING)
         texts = [_GUARD.sub(r"\1", tidy(text)) for text in self.texts]

@@ -1,22 +1,21 @@
-"""A file's cells as text, and where in them the table starts and ends."""
+"""Where in a sheet of cells the table starts and ends, and which of its rows are not data."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from itertools import chain, count
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import compress, product, starmap
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.data.labels import fold, tidy
+from kronfit.data.numbers import NUMBER, matching, read_numbers
 from kronfit.errors import InputError
+from kronfit.io.cells import HEAD_ROWS, Cells, Sheet
 from kronfit.io.files import note
 from kronfit.text import listed, option, quoted
 
-HEAD_ROWS = 200
 FOOT_ROWS = 20
 _NUMBER = re.compile(r"[-+]?[.,]*\d[\d.,]*([eE][-+]?\d+)?")
 _TOTALS = r"(grand |sub-? ?)?totals?|sum|(zwischen)?summe|gesamt|insgesamt|totaal|totale"
@@ -25,59 +24,6 @@ _has_total = re.compile(rf"({_TOTALS})\b.*|.*\b({_TOTALS}):?", re.I).fullmatch
 _is_remark = re.compile(
     r"(sources?|notes?|quelle|[*†‡]+|\(\w\)|\w\))|[^\d:][^:]*:( .*)?", re.I
 ).fullmatch
-
-
-@dataclass(frozen=True)
-class Cells:
-    """Cell k holds `texts[codes[k]]`, so that repeated text is stored once. Code 0 is empty."""
-
-    codes: Array
-    texts: Array
-
-    @classmethod
-    def of(cls, rows: Iterable[Iterable[str]]) -> "Cells":
-        """The cells of all the rows, end to end."""
-        seen = defaultdict(count(1).__next__, {"": 0})
-        codes = np.fromiter(map(seen.__getitem__, chain.from_iterable(rows)), np.intc)
-        texts = np.fromiter(map(str.strip, seen), object)
-        codes[np.isin(codes, np.flatnonzero(texts == "")[1:])] = 0
-        return cls(codes, texts)
-
-    def take(self, where: Any) -> "Cells":
-        return Cells(self.codes[where], self.texts)
-
-    def tolist(self) -> list[Any]:
-        return self.texts[self.codes].tolist()
-
-
-@dataclass(frozen=True)
-class Sheet:
-    """Rows of cells, with the line that each starts on and its number of fields before padding."""
-
-    cells: Cells
-    lines: Array
-    widths: Array
-
-    @classmethod
-    def of(cls, cells: Cells, lines: Any, widths: Any) -> "Sheet":
-        """The rows that are not blank."""
-        widths = np.asarray(widths, dtype=int)
-        codes = np.zeros((len(widths), widths.max(initial=0)), np.intc)
-        codes[np.arange(codes.shape[1]) < widths[:, None]] = cells.codes
-        grid, filled = cls(Cells(codes, cells.texts), np.asarray(lines), widths), codes.any(axis=1)
-        return grid if np.all(filled) else grid[filled]
-
-    def __len__(self) -> int:
-        return len(self.lines)
-
-    def __getitem__(self, rows: Any) -> "Sheet":
-        return Sheet(self.cells.take(rows), self.lines[rows], self.widths[rows])
-
-    def columns(self, which: Any) -> Cells:
-        return self.cells.take((slice(None), which))
-
-    def rows(self) -> list[list[str]]:
-        return [[tidy(text) for text in row] for row in self.cells.tolist()]
 
 
 def is_number(text: str) -> bool:
@@ -125,14 +71,18 @@ def split_header(
     if not len(body):
         raise InputError(f"{path} has column names, on line {line}, but no rows of data.")
     named = max(j for j, name in enumerate(names) if name) + 1
-    if (odd := (body.widths < named) | body.cells.codes[:, width:].any(axis=1)).any():
+    if (
+        odd := (body.widths < named) | body.columns(slice(width, None)).initials().any(axis=1)
+    ).any():
         raise InputError(
             f"Line {body.lines[odd][0]} of {path} has {body.widths[odd][0]} fields, and the header "
             f"on line {line} has {width}. The line may be cut short, or a value may hold the "
             "separator and need quotes around it."
         )
-    keep = np.flatnonzero(np.array(names, object).astype(bool) | body.cells.codes.any(axis=0))
-    return [names[j] for j in keep], Sheet(body.columns(keep), body.lines, body.widths)
+    keep = [j for j, name in enumerate(names) if name or body.columns(j).initials().any()]
+    if len(keep) < len(names):
+        body = replace(body, cells=body.columns(keep))
+    return [names[j] for j in keep], body
 
 
 def without_footer(path: Path, body: Sheet, width: int) -> Sheet:
@@ -140,17 +90,21 @@ def without_footer(path: Path, body: Sheet, width: int) -> Sheet:
     end = len(body)
     for row in reversed(body[-FOOT_ROWS:].rows()):
         first, *others = [cell for cell in row if cell] or [""]
-        codes = body.cells.codes[:end, row.index(first)]
-        once = (codes == codes[-1]).sum() == 1
+        if is_number(first):
+            break
         short = body.widths[end - 1] < width
         apart = end > 1 and body.lines[end - 1] > body.lines[end - 2] + 1
         if others:
             words = len(others) == 1 and " " in others[0] and width > 2 and (short or apart)
-            remark = once and (words or (_is_remark(first) and len(others) < max(width - 1, 2)))
+            remark = words or (_is_remark(first) and len(others) < max(width - 1, 2))
             remark = remark and (width > 2 or not is_number(others[0]))
         else:
             remark = short or re.search(" " if width > 2 else "^```|: ", first)
-        if is_number(first) or not (remark or (is_total(first) and once)):
+        if not (remark or is_total(first)):
+            break
+        # A label that recurs is data, or a subtotal.
+        above = body[: end - 1].columns(row.index(first)).tolist()
+        if (others or not remark) and first in map(tidy, set(above)):
             break
         reason = "a note" if remark else "a row of totals"
         note(f"Line {body.lines[end - 1]} of {path} ({quoted(first)}) is left out as {reason}.")
@@ -160,24 +114,46 @@ def without_footer(path: Path, body: Sheet, width: int) -> Sheet:
 
 def without_subtotals(path: Path, body: Sheet) -> Sheet:
     """Leave out rows labelled as totals, if in some column they do add up the other rows."""
-    texts, codes = body.cells.texts, body.cells.codes
-    labelled = np.array([(t[:1] > "9" or t[-1:] > "9") and bool(_has_total(t)) for t in texts])
-    totals = labelled[codes].any(axis=1)
-    if not 0 < 3 * totals.sum() <= len(body):
-        return body
-    # Without their marks, numbers with equally many decimals still add up.
-    plain = [
-        t if re.fullmatch(r"-?\d+(\.\d+)?", t) else "0"
-        for t in (t.replace(",", ".") for t in texts)
-    ]
-    digits = [re.sub(r"[., ]", "", t) if re.fullmatch(r"\d[\d., ]*", t) else "0" for t in texts]
-    for values in (np.array(plain, float), np.array(digits, float)):
-        own, rest = (values[codes[rows]].sum(axis=0) for rows in (totals, ~totals))
-        # With a grand total as well, they add up to twice the rest.
-        if any((np.isclose(own, k * rest, rtol=2e-3, atol=0) & (rest != 0)).any() for k in (1, 2)):
-            note(
-                f"Lines {listed(body.lines[totals], 5)} of {path} are left out, as totals of the "
-                f"other rows. To read them, give {option('totals', 'keep')}."
-            )
-            return body[~totals]
+    columns = [body.columns(j) for j in range(body.cells.numbers.shape[1])]
+    marked = np.array([_labelled(column, _has_total) for column in columns])
+    totals, keep = marked.any(axis=0), option("totals", "keep")
+    # A row is counted again in each margin and in a grand total, and a total has several parts.
+    counts = np.arange(1, 2 ** min(marked.any(axis=1).sum(), 4) + 1)
+    if totals.any() and 3 * marked.sum(axis=1).max() <= len(body) + 2:
+        for values in starmap(_summands, product(columns, ".,")):
+            own, rest = values[totals], values[~totals]
+            adds_up = np.isclose(own.sum(), counts * rest.sum(), rtol=2e-3, atol=0).any()
+            if adds_up and len(set(rest)) > 2 and abs(own.mean()) > 1.2 * abs(rest.mean()):
+                note(
+                    f"{_lines(path, body, totals)} left out, as totals of the other rows. To read "
+                    f"them, give {keep}."
+                )
+                return body[~totals]
+    if totals.any() and (plain := np.any([_labelled(c, is_total) for c in columns], 0)).any():
+        note(
+            f"{_lines(path, body, plain)} labelled as totals but read as data, since they do not "
+            f"add up the other rows. Delete them if they are totals, or else give {keep}."
+        )
     return body
+
+
+def _lines(path: Path, body: Sheet, rows: Array) -> str:
+    lines = listed(body.lines[rows], 5)
+    return f"Lines {lines} of {path} are" if rows.sum() > 1 else f"Line {lines} of {path} is"
+
+
+def _labelled(column: Cells, test: Callable[[str], object]) -> Array:
+    # Most columns hold no such word, which is far quicker to see than their distinct texts.
+    worded = column.joined().translate(None, b"\0.-0123456789").lower()
+    if not any(stem in worded for stem in (b"tota", b"sum", b"gesamt")):
+        return np.zeros(len(column), bool)
+    index, texts = column.distinct()
+    return np.array([bool(test(tidy(text))) for text in texts])[index]
+
+
+def _summands(column: Cells, mark: str) -> Array:
+    """The column's numbers under one decimal mark, with 0 for anything else."""
+    index, texts = column.distinct()
+    values, numeric = np.zeros(len(texts)), matching(NUMBER[mark], texts)
+    values[numeric] = read_numbers(list(compress(texts, numeric)), mark)[0]
+    return np.nan_to_num(values, posinf=0, neginf=0)[index]

@@ -29,14 +29,16 @@ def read_list(file: Path, text: str) -> Pairs:
     areas = {area for pair in pairs for area in pair} - {""}
     if inla and areas == set(map(str, range(int(size)))):  # INLA too counts these from 1
         pairs = [(str(int(a) + 1), b and str(int(b) + 1)) for a, b in pairs]
-    if inla or kind == ".gwt" or len(head) < 4 or head[-1].lower() == "unknown":
-        note_row_numbers(file, {area for pair in pairs for area in pair} - {""})
+    # A GAL file lists the map's rows in order, whatever its header says that their labels are.
+    named = dict.fromkeys(area for pair in pairs for area in pair[: 1 if kind == ".gal" else 2])
+    labels = [area for area in named if area]
+    note_row_numbers(file, labels if kind == ".gal" else sorted(labels, key=lambda a: (len(a), a)))
     return pairs
 
 
-def note_row_numbers(file: Path, areas: set[str]) -> None:
+def note_row_numbers(file: Path, areas: list[str]) -> None:
     first = int("0" not in areas)
-    if areas == set(map(str, range(first, first + len(areas)))):
+    if areas and areas == list(map(str, range(first, first + len(areas)))):
         note(
             f"The areas in {file} are numbered {first} to {first + len(areas) - 1}. These may be "
             "the row numbers of the map and not its IDs, as spdep writes by default. If the data's "

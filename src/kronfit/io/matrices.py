@@ -12,7 +12,8 @@ from kronfit.arrays import Array
 from kronfit.data.labels import find_labels, fold
 from kronfit.data.readings import Reading
 from kronfit.errors import InputError
-from kronfit.io.grid import HEAD_ROWS, Cells, find_header, is_number, split_header
+from kronfit.io.cells import HEAD_ROWS, Cells
+from kronfit.io.grid import find_header, is_number, split_header
 from kronfit.io.rules import Rules
 from kronfit.io.source import PARQUET, Source, open_grid, open_parquet, texts_of
 
@@ -58,7 +59,7 @@ def labelled(source: Source, na: list[str] | None = None) -> pd.DataFrame:
         elif heads == [f"{heads[0][0]}{j + 1}" for j in range(len(heads))]:
             heads = rows
     index, columns = (
-        pd.Index(source.end_to_end("labels", [Cells.of([edge])], Reading("axis")))
+        pd.Index(source.end_to_end("labels", [Cells.of(edge)], Reading("axis")))
         for edge in (rows, heads)
     )
     if "f" in (index.dtype.kind, columns.dtype.kind):

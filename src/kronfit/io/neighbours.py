@@ -15,17 +15,10 @@ from kronfit.data.labels import fold
 from kronfit.data.readings import Reading
 from kronfit.errors import InputError
 from kronfit.io import lists
+from kronfit.io.cells import HEAD_ROWS, Cells, Sheet
 from kronfit.io.delimited import read_text
 from kronfit.io.files import PathLike, local_file, note
-from kronfit.io.grid import (
-    HEAD_ROWS,
-    Cells,
-    Sheet,
-    find_header,
-    is_number,
-    split_header,
-    without_footer,
-)
+from kronfit.io.grid import find_header, is_number, split_header, without_footer
 from kronfit.io.matrices import in_usual_order, labelled
 from kronfit.io.rules import Rules
 from kronfit.io.source import PARQUET, Source, open_grid, open_parquet, texts_of
@@ -55,8 +48,8 @@ def read_neighbours(
     if file.suffix.lower() in lists.SUFFIXES:
         source = Source(file, [], [], pd.Index([1], name="line"), replace(rules, delimiter=" "))
         ends = [
-            Cells.of([end])
-            for end in zip(*lists.read_list(file, read_text(file, encoding)), strict=True)
+            Cells.of(end)
+            for end in zip(*lists.read_list(file, "".join(read_text(file, encoding))), strict=True)
         ]
     elif file.suffix.lower() in PARQUET:
         ends = _ends(source := open_parquet(file, rules))
@@ -75,12 +68,12 @@ def read_neighbours(
 
 def _split(file: Path, grid: Sheet) -> tuple[list[str], Sheet]:
     """The header and the rows below it. A list of pairs may come without a header."""
-    used = grid[find_header(grid[:HEAD_ROWS].rows()) :].cells.codes.any(axis=0)
+    used = grid[find_header(grid[:HEAD_ROWS].rows()) :].cells.initials().any(axis=0)
     if used.sum() != 2:
         return split_header(file, grid)
     grid = replace(grid, cells=grid.columns(used))
     head = grid[:HEAD_ROWS].rows()
-    counts = Counter(fold(text) for row in grid.cells.tolist() for text in row)
+    counts = Counter(fold(text) for j in (0, 1) for text in grid.columns(j).tolist())
     numbered = sum(map(is_number, counts)) > 2
 
     def is_pair(row: list[str]) -> bool:
@@ -165,9 +158,8 @@ def _from_matrix(source: Source) -> list[Cells]:
         )
     if len(source.names) == len(labels) and all(re.fullmatch(r"[VX]\d+", x) for x in labels):
         labels = [label[1:] for label in labels]  # R's names for columns
-    if all(map(str.isdecimal, labels)) and labels == sorted(labels, key=int):
-        lists.note_row_numbers(source.path, set(labels))
+    lists.note_row_numbers(source.path, labels)
     pairs = list(zip(*links(values, pd.Index(labels), str(source.path)), strict=True))
     linked = {label for pair in pairs[len(labels) :] for label in pair}
     pairs = [(label, "") for label in labels if label not in linked] + pairs[len(labels) :]
-    return [Cells.of([end]) for end in zip(*pairs, strict=True)]
+    return [Cells.of(end) for end in zip(*pairs, strict=True)]

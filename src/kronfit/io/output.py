@@ -6,9 +6,14 @@ import secrets
 import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
+import numpy as np
+import orjson
+
+from kronfit.arrays import Array
 from kronfit.errors import InputError, TooLargeError
 from kronfit.io.files import PathLike, parquet_library
 
@@ -17,7 +22,10 @@ if TYPE_CHECKING:
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 SHEET_ROWS, SHEET_COLUMNS, SHEET_CHARACTERS = 1_048_575, 16_384, 32_767
-_SIGNED = re.compile(r"[-+][0-9.,]*([eE][-+]?[0-9]+)?|-[Ii]nf")
+_BLOCK = 20_000
+# The start of a cell that a spreadsheet would run, among cells with zero bytes between them.
+_FORMULA = re.compile(r"\0\s*[-=+@]")
+_NO_NUMBER = re.compile(r"\0(?=\s*[-=+@])(?!([-+][0-9.,]*([eE][-+]?[0-9]+)?|-[Ii]nf)\0)")
 
 
 def check_output(
@@ -87,21 +95,32 @@ def write_delimited(
 
     The columns `copied` hold the text of another file, in which -1.50 is a number.
     """
+    import pandas as pd
+
     safe = frame.rename(columns=_inert)
-    for j, dtype in enumerate(frame.dtypes):
-        if dtype.kind in "OUT":
-            column = frame.iloc[:, j].astype(object)
-            risky = [x for x in column.unique() if _inert(x) is not x]
-            if frame.columns[j] in copied:
-                risky = [x for x in risky if not _SIGNED.fullmatch(x)]
-            if risky:
-                safe.isetitem(j, column.mask(column.isin(risky), column.map(_inert)))
-    safe.to_csv(stream, sep=delimiter, index=False, lineterminator="\n")
+    numbers = [j for j, dtype in enumerate(frame.dtypes) if dtype == np.float64]
+    for j, (name, column) in enumerate(frame.items()):
+        if column.dtype.kind in "OUT":
+            formula = _NO_NUMBER if name in copied else _FORMULA
+            if formula.search("\0".join(["", *map(str, column.tolist()), ""])):
+                safe.isetitem(j, column.astype(object).map(partial(_inert, formula=formula)))
+    for start in range(0, len(frame) or 1, _BLOCK):
+        block = safe.iloc[start : start + _BLOCK].copy()
+        for j in numbers:
+            block.isetitem(j, pd.Series(_digits(block.iloc[:, j].to_numpy()), block.index, object))
+        block.to_csv(stream, sep=delimiter, index=False, header=not start, lineterminator="\n")
 
 
-def _inert(cell: Any) -> Any:
-    runs = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{cell}" if runs else cell
+def _digits(values: Array) -> Array:
+    """The shortest texts that give these numbers again, many times faster than `repr` does."""
+    written = orjson.dumps(np.ascontiguousarray(values), option=orjson.OPT_SERIALIZE_NUMPY)
+    texts = np.fromiter(written[1:-1].decode().split(","), object, len(values))
+    texts[~np.isfinite(values)] = values[~np.isfinite(values)]
+    return texts
+
+
+def _inert(cell: Any, formula: re.Pattern[str] = _FORMULA) -> Any:
+    return f"'{cell}" if isinstance(cell, str) and formula.match(f"\0{cell}\0") else cell
 
 
 def _write_sheet(frame: "pd.DataFrame", stream: IO[bytes]) -> None:

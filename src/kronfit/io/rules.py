@@ -12,7 +12,7 @@ from kronfit.data.dates import ORDERS
 from kronfit.data.numbers import possible_marks
 from kronfit.data.readings import Reading
 from kronfit.errors import InputError
-from kronfit.io.grid import Cells
+from kronfit.io.cells import Sheet
 from kronfit.text import option, quoted
 
 MISSING = (
@@ -31,8 +31,8 @@ SAMPLE = 1000
 class Rules:
     """The user's options, and what is known of the file as a whole.
 
-    A workbook has no `delimiter`, and hands over its own numbers with a point. `cells` are all of
-    the file's. In a `typed` file, text was stored as text, and so is not a number unless asked for.
+    A workbook has no `delimiter`, and hands over its own numbers with a point. `sheet` is the whole
+    table. In a `typed` file, text was stored as text, and so is not a number unless asked for.
     """
 
     decimal: str | None = None
@@ -40,7 +40,7 @@ class Rules:
     na: Sequence[str] | None = None
     case: str | None = None
     delimiter: str | None = None
-    cells: Cells | None = None
+    sheet: Sheet | None = None
     typed: bool = False
 
     def __post_init__(self) -> None:
@@ -64,7 +64,7 @@ class Rules:
     def shown(self) -> str:
         """The decimal marks that some column cannot be read without."""
         missing = {"", *MISSING, *MISSING_NUMBER, *(self.na or ())}
-        columns = self.cells.take(slice(SAMPLE)).tolist() if self.cells and self.delimiter else []
+        columns = self.sheet[:SAMPLE].rows() if self.sheet and self.delimiter else []
         marks = {possible_marks(list(set(c) - missing)) for c in zip(*columns, strict=True)}
         return "".join(sorted(marks & {".", ","}))
 

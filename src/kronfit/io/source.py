@@ -15,10 +15,11 @@ from kronfit.data.labels import fold, tidy
 from kronfit.data.readings import FileData, FileRows, Reading
 from kronfit.errors import InputError
 from kronfit.io import workbook
+from kronfit.io.cells import Cells, Sheet
 from kronfit.io.columns import Column
 from kronfit.io.delimited import read_delimited
 from kronfit.io.files import ARRAY_SUFFIXES, check_size, note, parquet_library, reading
-from kronfit.io.grid import Cells, Sheet, is_number, is_total
+from kronfit.io.grid import is_number, is_total
 from kronfit.io.rules import Rules
 from kronfit.limits import require_memory
 from kronfit.text import label_text, listed, option, quoted
@@ -50,7 +51,7 @@ class Source:
     def of(cls, path: Path, names: list[str], body: Sheet, rules: Rules) -> "Source":
         columns = [body.columns(j) for j in range(len(names))]
         index = pd.Index(body.lines, name=FileRows("line"))
-        return cls(path, names, columns, index, replace(rules, cells=body.cells))
+        return cls(path, names, columns, index, replace(rules, sheet=body))
 
     def place(self, row: int, stacked: bool = False) -> str:
         head = f", under {self.heads[row * len(self.heads) // len(self.index)]}," if stacked else ""
@@ -91,11 +92,17 @@ class Source:
         """The named columns, each read by its use."""
         values, readings = {}, {}
         for name, use in uses.items():
-            values[name] = self.columns[j := self.find(name)]
-            if isinstance(values[name], Cells):
-                column = self.column(j, use)
-                values[name], readings[name] = column.read(), column.reading
-        return FileData(pd.DataFrame(values, index=self.index), readings)
+            values[name], readings[name] = self.values(self.find(name), use)
+        return FileData(pd.DataFrame(values, index=self.index, copy=False), readings)
+
+    def values(self, j: int, use: Reading) -> tuple[Any, Reading]:
+        """One column's values, and how they were written."""
+        column, stored = self.column(j, use), self.columns[j]
+        if isinstance(stored, Cells):
+            return column.read(), column.reading
+        if stored.dtype.kind in "iuf":
+            stored = (own := pd.Series(stored)).mask(own.isin(column.reading.missing_numbers)).array
+        return stored, Reading(na=column.reading.na)
 
     def end_to_end(self, name: str, columns: Sequence[Any], use: Reading) -> Any:
         """Several columns read as one, so that they get one type."""
@@ -141,8 +148,7 @@ def open_parquet(file: Path, rules: Rules) -> Source:
 def _stored(column: pd.Series) -> Any:
     kind = pd.api.types.infer_dtype(column)
     if kind == "string":
-        codes, texts = pd.factorize(column)
-        return Cells(codes + 1, np.array(["", *map(str.strip, texts.tolist())], dtype=object))
+        return Cells.of(column.fillna("").tolist())
     if kind == "boolean" and column.hasnans:
         return column.astype("boolean").array
     return (column.astype(float) if kind == "decimal" else column).array
@@ -157,9 +163,8 @@ def texts_of(column: Any) -> list[str]:
 
 def joined(columns: Sequence[Any]) -> Cells:
     """The columns as text, end to end."""
-    if all(isinstance(c, Cells) and c.texts is columns[0].texts for c in columns):
-        return Cells(np.concatenate([column.codes for column in columns]), columns[0].texts)
-    return Cells.of(map(texts_of, columns))
+    packed = (c if isinstance(c, Cells) else Cells.of(texts_of(c)) for c in columns)
+    return Cells.unpack(b"".join(cells.joined() + b"\0" for cells in packed))
 
 
 def lengthen(
@@ -194,7 +199,7 @@ def lengthen(
     keys = [times[j] for j in spread] if times.keys() >= set(spread) else heads
     values = [source.columns[j] for j in spread]
     typed = not any(isinstance(column, Cells) for column in values)
-    when = Cells.of([keys])
+    when = Cells.of(keys)
     if source.rules.typed:  # names are always stored as text
         when = Column(
             wide[0], when, source.place, replace(source.rules, typed=False), Reading("axis")

@@ -11,7 +11,7 @@ from kronfit.arguments import one_of
 from kronfit.data.readings import Reading
 from kronfit.errors import InputError
 from kronfit.io.files import PathLike, local_file, note
-from kronfit.io.grid import Cells, is_number, split_header, without_subtotals
+from kronfit.io.grid import is_number, split_header, without_subtotals
 from kronfit.io.rules import Rules
 from kronfit.io.source import PARQUET, Source, lengthen, open_grid, open_parquet
 from kronfit.text import option, quoted
@@ -74,16 +74,15 @@ def read_table(
     by_place |= {source.find(name): Reading("label") for name in _names(labels)}
     if columns is not None:
         return source.read({n: by_place.get(source.find(n), Reading()) for n in wanted}).frame
-    values = dict(zip(source.distinct_names(), source.columns, strict=True))
-    for j, name in enumerate(values):
-        if isinstance(values[name], Cells):
-            try:
-                values[name] = source.column(j, by_place.get(j, Reading())).read()
-            except InputError as error:
-                note(f"Column {quoted(name)} is left as text. {error}")
-                as_written = replace(source, rules=replace(source.rules, case="keep"))
-                values[name] = as_written.column(j, Reading()).labels()
-    return pd.DataFrame(values, index=source.index)
+    values = {}
+    for j, name in enumerate(source.distinct_names()):
+        try:
+            values[name] = source.values(j, by_place.get(j, Reading()))[0]
+        except InputError as error:
+            note(f"Column {quoted(name)} is left as text. {error}")
+            as_written = replace(source, rules=replace(source.rules, case="keep"))
+            values[name] = as_written.column(j, Reading()).as_text()
+    return pd.DataFrame(values, index=source.index, copy=False)
 
 
 def fitted_readings(fit: Any) -> dict[str, Reading]:

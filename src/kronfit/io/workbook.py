@@ -16,8 +16,8 @@ from python_calamine import (
 
 from kronfit.data.labels import fold
 from kronfit.errors import InputError, TooLargeError
+from kronfit.io.cells import HEAD_ROWS, Sheet
 from kronfit.io.files import MAX_TEXT_BYTES, check_size, reading
-from kronfit.io.grid import HEAD_ROWS, Cells, Sheet
 from kronfit.text import listed, option
 
 SUFFIXES = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
@@ -86,7 +86,7 @@ def _cells(path: Path, book: CalamineWorkbook, name: str) -> Sheet:
             text = rows[first - top][column - left].strip()
             for row in rows[first - top + 1 : last - top + 1]:
                 row[column - left] = text and MERGED + text
-    return Sheet.of(Cells.of(rows), range(top + 1, top + 1 + len(rows)), list(map(len, rows)))
+    return Sheet.of(path, [[]] * top + rows)
 
 
 def _ods_merges(path: Path, name: str) -> Iterator[tuple[tuple[int, int], tuple[int, int]]]:
@@ -109,4 +109,4 @@ def _ods_merges(path: Path, name: str) -> Iterator[tuple[tuple[int, int], tuple[
 def _text(cell: Any) -> str:
     if isinstance(cell, float):
         return repr(cell).removesuffix(".0")
-    return cell.value if isinstance(cell, CellError) else str(cell)
+    return cell.value if isinstance(cell, CellError) else str(cell).replace("\0", "")
