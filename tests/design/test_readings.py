@@ -277,3 +277,62 @@ def test_polygons_as_neighbours():
         links(areas.rename(columns={"Area": "id"}))
     with pytest.raises(InputError, match="no polygon"):
         links(areas.set_geometry(areas.centroid))
+
+
+@pytest.mark.parametrize(
+    ("layout", "start", "step"),
+    [
+        *((layout, "2020-12-25", "D") for layout in ("%d%m%Y", "%m%d%Y", "%d%m%y", "%Y.%j")),
+        *((layout, "2020-05-01", "MS") for layout in ("%y%m%d", "%m%Y")),
+        *((layout, "2020-01-01 09:00", "15min") for layout in ("%H%M%S", "%H.%M")),
+        ("%Y%m%d.%H", "2020-01-01 19:00", "h"),
+        ("%Y%m%d", "1750-12-25", "D"),
+    ],
+)
+def test_times_packed_in_any_order_are_refused(layout, start, step):
+    times = pd.to_numeric(pd.date_range(start, periods=12, freq=step).strftime(layout))
+    with pytest.raises(InputError, match="packed into numbers"):
+        build_design("y ~ ar1(t)", {"y": np.arange(12), "t": times})
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        [0, 15, 30, 45, 120, 240],
+        [0, 1000, 2000, 5000, 10000, 20000],
+        [0, 0.25, 0.5, 1, 2, 4],
+        [2018.123, 2019.301, 2020.25, 2021.2, 2022.15, 2023.31],
+        [40101, 40102, 40105, 40111, 40120, 40131],
+        [12001, 12002, 12003, 12005, 12008, 12009],
+    ],
+)
+def test_plain_numbers_that_could_be_packed_times_are_kept(times):
+    rows = build_design("y ~ ar1(t)", {"y": np.arange(6), "t": times})[1]
+    assert rows.terms[0].points[0].ravel().tolist() == times
+
+
+@pytest.mark.parametrize(
+    ("fitted", "new"),
+    [
+        (["100000", "2A"], ["1e+05", "2A"]),
+        ([1000, 2500], ["1,000", "2.500"]),
+        ([False, True], ["F", "T"]),
+    ],
+)
+def test_labels_as_r_and_spreadsheets_write_them(fitted, new):
+    design = build_design("y ~ iid(g)", {"y": [1, 2], "g": fitted})[0]
+    assert design.rows({"g": new}).terms[0].points[0].ravel().tolist() == [0, 1]
+
+
+def test_a_label_that_may_have_decimals_or_thousands_is_refused():
+    design = build_design("y ~ iid(g)", {"y": [1, 2], "g": [1, 1000]})[0]
+    with pytest.raises(InputError, match="may be 1 or 1000"):
+        design.rows({"g": ["1,000"]})
+
+
+def test_dates_and_durations_do_not_stand_in_for_each_other():
+    both = pd.to_timedelta([1, 2, 3], "D"), pd.date_range("2020", periods=3)
+    for fitted, new in (both, both[::-1]):
+        design = build_design("y ~ t", {"y": [1, 2, 4], "t": fitted})[0]
+        with pytest.raises(InputError, match="like the fitted"):
+            design.rows({"t": new})

@@ -20,6 +20,7 @@ from kronfit.errors import InputError
 from kronfit.text import label_text, listed, quoted
 
 _INVISIBLE = dict.fromkeys(map(ord, "\0\ufeff\u200b\u2063"))
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,. ]\d{3})+")
 
 
 @dataclass(frozen=True)
@@ -104,8 +105,16 @@ def find_labels(wanted: pd.Index, known: pd.Index) -> Array:
     for i in np.flatnonzero(found < 0).tolist():
         keys = _keys(labels[i], days[i], single, offered=False)
         matches = next((places[key] for key in keys if key in places), [])
+        if grouped := isinstance(labels[i], str) and _GROUPED.fullmatch(tidy(labels[i])):
+            whole = re.sub(r"\D", "", labels[i])
+            matches = sorted({*matches, *places.get(("number", whole), ())})
         if len(matches) == 1:
             found[i] = matches[0]
+        elif matches and grouped:
+            raise InputError(
+                f"The label {quoted(labels[i])} may be {listed(known[matches], last=' or ')}. "
+                "Write it as it was in the fit."
+            )
         elif matches and not isinstance(labels[i], str):
             raise InputError(
                 f"The label {label_text(labels[i])} may be {listed(known[matches], last=' or ')}. "
@@ -122,6 +131,8 @@ def lookalikes(labels: pd.Index) -> Array:
 def _spelling(label: Any) -> str:
     text = label.decode(errors="replace") if isinstance(label, bytes) else label_text(label)
     text = re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", fold(text).removesuffix("."))
+    if re.fullmatch(r"\d(\.\d+)?e\+[01]\d", text):  # R writes 100000 as 1e+05
+        text = f"{Decimal(text):f}"
     return re.sub(r"^(-?)0*(\d+)(\.0)?$", r"\1\2", text)
 
 

@@ -129,8 +129,8 @@ class Table:
         reading, kind, own = self.readings[name], self.kind(name), self.column(name).array
         if reading.kind == "logical" and kind in ("text", "category"):
             texts = self._texts(name)
-            if matching(TRUTH, texts).all():
-                truths = pd.array([text.lower() == "true" for text in texts], dtype="boolean")
+            if {text.lower() for text in texts} <= {"true", "false", "t", "f"}:
+                truths = pd.array([text[0] in "Tt" for text in texts], dtype="boolean")
                 return truths.take(self.labels(name).codes, allow_fill=True)
         if reading.like is None or not len(levels := self.labels(name).levels):
             return own
@@ -196,7 +196,10 @@ def name_rows(index: pd.Index, positions: Array) -> str:
 
 def _dates_like(levels: pd.Index, reading: Reading) -> Any:
     """The levels as dates of the fitted type and zone, or None if they are not dates."""
-    like = reading.like
+    like, found = reading.like, infer_dtype(levels)
+    if found in _DATES and found.startswith("timedelta") != isinstance(like, pd.Timedelta):
+        kind = "duration" if isinstance(like, pd.Timedelta) else "date"
+        raise Unreadable(np.ones(len(levels), bool), f"not a {kind} like the fitted {like}")
     if isinstance(like, pd.Timedelta):
         if levels.inferred_type != "string" or not np.isnan(as_numbers(levels)).all():
             return None
@@ -204,7 +207,7 @@ def _dates_like(levels: pd.Index, reading: Reading) -> Any:
         if durations.hasnans:
             raise Unreadable(durations.isna(), f"not a duration like {like}")
         return durations
-    if isinstance(like, pd.Period) and infer_dtype(levels) not in _DATES:
+    if isinstance(like, pd.Period) and found not in _DATES:
         # pandas writes a year as 2020, and a week as its first and last days.
         texts = [re.sub(r"(?<=-\d\d)/.*", "", label_text(level)) for level in levels.tolist()]
         if all(re.fullmatch(r"\d{4}(Q[1-4]|(-\d\d){0,2})", text) for text in texts):

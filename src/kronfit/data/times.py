@@ -23,6 +23,20 @@ _NUMBERED = re.compile(r"([^\W\d_]+[ _.]?)([0-9]{1,15})")
 _YEAR_FIRST = re.compile(r"[0-9]{4}[-/_ qw].*|[a-z]{3,9}[-_ ][0-9]{4}", re.I)
 # For the last field of a packed time: the number at which its digits carry, and its own lengths.
 _CARRIES = [(100, (12, 24, 28, 29, 30, 31, 52, 53, 60)), (1000, (365, 366))]
+# Fields of a packed time: their digits, least and greatest values, and rough lengths in days.
+_FIELDS = {
+    "Y": (4, 1600, 2400, 365.25),
+    "y": (2, 0, 99, 365.25),
+    "m": (2, 1, 12, 365.25 / 12),
+    "d": (2, 1, 31, 1),
+    "j": (3, 1, 366, 1),
+    "H": (2, 0, 23, 1 / 24),
+    "M": (2, 0, 59, 1 / 1440),
+    "S": (2, 0, 59, 1 / 86400),
+}
+_DATE_LAYOUTS = ("Ymd", "ymd", "dmY", "mdY", "dmy", "mdy", "mY", "Ymd.H", "Ymd.HM")
+# Round numbers and decimal years fit these too, so they count only if they give even steps.
+_STEP_LAYOUTS = ("HMS", "H.M", "Y.j")
 
 
 class Clock(Protocol):
@@ -206,7 +220,7 @@ class _Durations:
 
 def check_not_packed(values: Array, name: str) -> None:
     """Refuse ascending numbers such as 202052 and 202101, which are one step apart and not 49."""
-    if len(values) > 1 and (_year_and_part(values) or _carries(values)):
+    if len(values) > 1 and (_year_and_part(values) or _carries(values) or _has_fields(values)):
         raise InputError(
             f"Column {name!r} holds times packed into numbers, such as {label_text(values[-1])}, "
             "whose differences are not lags. Write them as 2020-03-31 14:30, 2020-03, 2020Q1 or "
@@ -231,6 +245,30 @@ def _year_and_part(values: Array) -> bool:
         if fits.all() and run and np.ptp(year) > 0 and np.ptp(part) > 0:
             return True
     return False
+
+
+def _has_fields(values: Array) -> bool:
+    """Whether all are times in one layout, such as 31122020, with other lags than the numbers'."""
+    for layout in (*_DATE_LAYOUTS, *_STEP_LAYOUTS) if len(values) >= 6 else ():
+        if (days := _in_layout(values, layout)) is None or (layout == "HMS" and values[-1] < 1e4):
+            continue
+        gaps = np.diff(days)
+        rates, even = gaps / np.diff(values), np.isclose(gaps, np.median(gaps)).mean() >= 0.9
+        if rates.max() > 1.2 * rates.min() and (even or layout in _DATE_LAYOUTS):
+            return True
+    return False
+
+
+def _in_layout(values: Array, layout: str) -> Array | None:
+    """Roughly the days that the numbers stand for, or None if some field is out of range."""
+    places = sum(_FIELDS[field][0] for field in layout.partition(".")[2])
+    rest, days = np.round(values * 10**places, 3), np.zeros(len(values))
+    for size, least, most, length in map(_FIELDS.__getitem__, layout.replace(".", "")[::-1]):
+        rest, part = np.divmod(rest, 10**size)
+        if ((part < least) | (part > most) | (part % 1 != 0)).any():
+            return None
+        days += part * length
+    return None if rest.any() else days
 
 
 def _carries(values: Array) -> bool:

@@ -77,7 +77,8 @@ class Sheet:
     @classmethod
     def of(cls, path: Path, rows: Iterable[Sequence[str]]) -> "Sheet":
         """The rows that are not blank, counted from 1. They are packed column by column."""
-        batches, sizes, width, rows = [], [], 0, iter(rows)
+        batches: list[list[bytes]] = []
+        sizes, width, rows = [], 0, iter(rows)
         while batch := list(islice(rows, _BATCH)):
             sizes.append(np.fromiter(map(len, batch), np.intc))
             width = max(width, int(sizes[-1].max()))

@@ -149,7 +149,9 @@ class Column:
         if any(mark.encode() in packed for mark in ("'", "=", MERGED)):
             texts = [_GUARD.sub(r"\1", text.removeprefix(MERGED)) for text in texts]
         values = np.fromiter(texts, object, len(texts))
-        return np.where(self.cells.initials(), values, None) if typed else values
+        if typed:
+            values[self.cells.initials() == 0] = None
+        return values
 
     def _evident(self) -> Any:
         rows = self.index[self.present[self.index]]

@@ -116,7 +116,7 @@ def without_subtotals(path: Path, body: Sheet) -> Sheet:
     """Leave out rows labelled as totals, if in some column they do add up the other rows."""
     columns = [body.columns(j) for j in range(body.cells.numbers.shape[1])]
     marked = np.array([_labelled(column, _has_total) for column in columns])
-    totals, keep = marked.any(axis=0), option("totals", "keep")
+    totals, keep = np.max(marked, axis=0), option("totals", "keep")
     # A row is counted again in each margin and in a grand total, and a total has several parts.
     counts = np.arange(1, 2 ** min(marked.any(axis=1).sum(), 4) + 1)
     if totals.any() and 3 * marked.sum(axis=1).max() <= len(body) + 2:
