@@ -1,5 +1,6 @@
 """Files as R, INLA, GeoDa, LibreOffice and statistical offices write them."""
 
+import gc
 import sys
 import warnings
 import zipfile
@@ -234,6 +235,19 @@ def test_line_numbers_are_never_a_column(tmp_path, name, column):
 def test_text_in_parquet_stays_text(tmp_path):
     pd.DataFrame({"plot": ["1.10", "1.20", "35E4"]}).to_parquet(tmp_path / "a.parquet")
     assert kf.read_table(tmp_path / "a.parquet")["plot"].tolist() == ["1.10", "1.20", "35E4"]
+
+
+def test_decimals_stored_as_text_in_parquet_are_numbers(tmp_path):
+    frame = pd.DataFrame({"x": ["1.5", "4.0"], "plot": ["1.10", "2.3"]})
+    frame.to_parquet(tmp_path / "a.parquet")
+    assert kf.read_table(tmp_path / "a.parquet").to_numpy().tolist() == [[1.5, "1.10"], [4, "2.3"]]
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_fault_leaves_no_noise_from_the_open_file(file):
+    with pytest.raises(kf.InputError, match="line 2"):
+        kf.read_table(file('a,b\n"x"y,1\n'))
+    gc.collect()
 
 
 def test_labels_that_are_dates_or_decimals_sort_as_such(file):

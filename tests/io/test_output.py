@@ -36,6 +36,17 @@ def test_labels_stay_text_in_spreadsheets(tmp_path):
     assert lines[:2] == ["'=site,day,estimate,seen", "'=1+1,2020-01-01,-1.5,True"]
 
 
+@pytest.mark.parametrize("rows", [0, 50_001])
+def test_numbers_are_written_exactly_under_one_header(tmp_path, rows):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": rng.normal(size=rows) * 10.0 ** rng.integers(-30, 9, rows), "k": 1})
+    write_table(frame.set_axis([0] * rows), tmp_path / "out.csv")
+    head, *lines = (tmp_path / "out.csv").read_text().splitlines()
+    assert (head, [float(line[:-2]) for line in lines]) == ("x,k", frame["x"].tolist())
+    if rows:
+        assert read_table(tmp_path / "out.csv")["x"].tolist() == frame["x"].tolist()
+
+
 def test_an_interrupted_write_leaves_the_old_file(tmp_path):
     path = tmp_path / "out.csv"
     path.write_text("old")

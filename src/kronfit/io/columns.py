@@ -38,7 +38,7 @@ from kronfit.text import option, quoted
 _GUARD = re.compile(r"""^'(?=\s*[-=+@])|^="(\w*)"$""")
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,14}")
 _CODE = re.compile(r"0[0-9]+|[0-9]{17,}")
-# In a column that is only copied, one such value is enough to keep the text.
+# In a column that is only copied, or was stored as text, one such value is enough to keep the text.
 _MAYBE_CODE = re.compile(r"[-+]?0[0-9].*|[0-9]+E[0-9]+|\+[0-9 ]{6,}|[-+]?([0-9]{16,}|(?i:inf).*)")
 _WHOLE_DATE = re.compile(r"(?=.*\d{4})\w+[-/. ]+\w+[-/., ]+\d+([ T][\d:.]+)?")
 
@@ -145,13 +145,12 @@ class Column:
                     numbers = pd.Series(self._numbers())
                     whole = all(map(_INTEGER.fullmatch, self.texts))
                     return numbers.astype("Int64" if whole else float).array
-        texts, packed = self.cells.tolist(), self.cells.joined()
-        if any(mark.encode() in packed for mark in ("'", "=", MERGED)):
+        index, texts = self.cells.distinct()
+        if any(mark in "".join(texts) for mark in ("'", "=", MERGED)):
             texts = [_GUARD.sub(r"\1", text.removeprefix(MERGED)) for text in texts]
         values = np.fromiter(texts, object, len(texts))
-        if typed:
-            values[self.cells.initials() == 0] = None
-        return values
+        values[values == ""] = None
+        return values[index]
 
     def _evident(self) -> Any:
         rows = self.index[self.present[self.index]]
@@ -178,8 +177,12 @@ class Column:
     def _are_codes(self) -> bool:
         """Whether numbers would lose something, as of 007, of 35E4, or of 1.1 beside 1.10."""
         texts = self.texts
-        if self.rules.typed or all(re.fullmatch(r"\d\dE\d", text) for text in texts):
+        if all(re.fullmatch(r"\d\dE\d", text) for text in texts):
             return True
+        if self.rules.typed:  # text that was stored as such is numbers only if it has decimals
+            padded = _are_outline(texts) and any(text.endswith("0") for text in texts)
+            decimals = re.search("[.,]", "".join(texts))
+            return padded or not decimals or any(map(_MAYBE_CODE.fullmatch, texts))
         if all(map(str.isdecimal, texts)):
             return any(_CODE.fullmatch(text) or int(text) >= 2**53 for text in texts)
         return _are_outline(texts) and not set(texts).isdisjoint(text + "0" for text in texts)

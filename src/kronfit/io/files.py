@@ -51,7 +51,7 @@ def reading(path: Path, kind: str) -> Iterator[None]:
     """Turn whatever a format's library raises on a damaged file into an `InputError`."""
     try:
         yield
-    except (KronfitError, KeyboardInterrupt, SystemExit):
+    except (KronfitError, KeyboardInterrupt, SystemExit, GeneratorExit):
         raise
     except PermissionError as error:
         raise InputError(f"{path} cannot be opened: {error.strerror}.") from error

@@ -32,7 +32,8 @@ class Rules:
     """The user's options, and what is known of the file as a whole.
 
     A workbook has no `delimiter`, and hands over its own numbers with a point. `sheet` is the whole
-    table. In a `typed` file, text was stored as text, and so is not a number unless asked for.
+    table. In a `typed` file, digits were stored as text, and so are codes unless numbers
+    are asked for.
     """
 
     decimal: str | None = None
