@@ -1,5 +1,6 @@
 """Files as R, INLA, GeoDa, LibreOffice and statistical offices write them."""
 
+import gc
 import sys
 import warnings
 import zipfile
@@ -36,6 +37,7 @@ def graph(path):
         ("a.adj", "4\n1 1 2\n2 2 1 3\n3 1 2\n4 0\n"),
         ("a.graph", "# a map\n4 0 1 1\n1 2\n0 2 # the middle\n2 1 1 3 0"),
         ("a.gal", "4\n1 1\n2\n2 2\n1 3\n3 1\n2\n4 0\n\n"),
+        ("a.gal", "0 4 map ID\n1 1\n2\n2 2\n1 3\n3 1\n2\n4 0\n\n"),
         ("a.gwt", "0 4 unknown unknown\n1 2 1\n2 1 0.5\n2 3 0.5\n3 2 1\n"),
         ("a.csv", '"","V1","V2","V3","V4"\n"1",0,1,0,0\n"2",1,0,1,0\n"3",0,1,0,0\n"4",0,0,0,0\n'),
         ("a.txt", '"V1" "V2" "V3" "V4"\n"1" 0 1 0 0\n"2" 0.5 0 0.5 0\n"3" 0 1 0 0\n"4" 0 0 0 0\n'),
@@ -127,6 +129,29 @@ def test_subtotals(file, word, end):
     assert kf.read_table(path, totals="keep")["n"].tolist()[3] == 6
 
 
+@pytest.mark.parametrize("mark", [".", ","])
+def test_totals_in_two_margins(file, mark):
+    cells = pd.DataFrame(np.arange(1, 7).reshape(3, 2) * 400.25, list("abc"), ["F", "M"])
+    margins = cells.assign(Total=cells.sum(axis=1))
+    margins.loc["Total"] = margins.sum()
+    rows = [f"{area};{sex};{n:,}\n" for (area, sex), n in margins.stack().items()]
+    text = "".join(rows).translate(str.maketrans(".,", ",." if mark == "," else ".,"))
+    with pytest.warns(FileNote, match="Lines 4, 7, 10, 11, 12.* left out"):
+        assert kf.read_table(file("area;sex;n\n" + text))["n"].tolist() == cells.stack().tolist()
+
+
+def test_totals_that_add_up_nothing_are_reported(file):
+    path = file("site,n\na,1\nb,NA\nc,3\nTotal,6\na,4\nb,5\nc,6\nTotal,15\n")
+    with pytest.warns(FileNote, match="Lines 5, 9 .* read as data"):
+        assert len(kf.read_table(path)) == 8
+
+
+def test_a_label_is_not_a_total_because_its_code_is_the_largest(file):
+    kinds = ["None", "Partial", "Total"] * 4
+    rows = "".join(f"{kind},{k % 3},{k}\n" for k, kind in enumerate(kinds))
+    assert len(kf.read_table(file("knee,code,score\n" + rows))) == 12
+
+
 def test_total_as_a_true_label(file):
     rows = "".join(f"{kind},{k},{k * k}\n" for k in range(5) for kind in ("Total", "Partial"))
     assert len(kf.read_table(file("knee,week,score\n" + rows))) == 10
@@ -210,6 +235,19 @@ def test_line_numbers_are_never_a_column(tmp_path, name, column):
 def test_text_in_parquet_stays_text(tmp_path):
     pd.DataFrame({"plot": ["1.10", "1.20", "35E4"]}).to_parquet(tmp_path / "a.parquet")
     assert kf.read_table(tmp_path / "a.parquet")["plot"].tolist() == ["1.10", "1.20", "35E4"]
+
+
+def test_decimals_stored_as_text_in_parquet_are_numbers(tmp_path):
+    frame = pd.DataFrame({"x": ["1.5", "4.0"], "plot": ["1.10", "2.3"]})
+    frame.to_parquet(tmp_path / "a.parquet")
+    assert kf.read_table(tmp_path / "a.parquet").to_numpy().tolist() == [[1.5, "1.10"], [4, "2.3"]]
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_fault_leaves_no_noise_from_the_open_file(file):
+    with pytest.raises(kf.InputError, match="line 2"):
+        kf.read_table(file('a,b\n"x"y,1\n'))
+    gc.collect()
 
 
 def test_labels_that_are_dates_or_decimals_sort_as_such(file):

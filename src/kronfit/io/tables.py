@@ -1,5 +1,6 @@
 """Tables as people save them: CSV, TSV, Excel and Parquet."""
 
+from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -10,7 +11,7 @@ from kronfit.arguments import one_of
 from kronfit.data.readings import Reading
 from kronfit.errors import InputError
 from kronfit.io.files import PathLike, local_file, note
-from kronfit.io.grid import Cells, is_number, split_header, without_subtotals
+from kronfit.io.grid import is_number, split_header, without_subtotals
 from kronfit.io.rules import Rules
 from kronfit.io.source import PARQUET, Source, lengthen, open_grid, open_parquet
 from kronfit.text import option, quoted
@@ -64,7 +65,7 @@ def read_table(
     like
         A fitted GLMM. The columns that it uses are read as they were in the fit.
     """
-    wanted, uses = _names(columns), fitted_readings(like)
+    wanted, uses = _names(columns), {} if like is None else fitted_readings(like)
     source = open_table(
         path, wanted or list(uses), wide, ids, sheet, header, delimiter, encoding, totals,
         decimal=decimal, dates=dates, na=na, case=case,
@@ -73,24 +74,22 @@ def read_table(
     by_place |= {source.find(name): Reading("label") for name in _names(labels)}
     if columns is not None:
         return source.read({n: by_place.get(source.find(n), Reading()) for n in wanted}).frame
-    values = dict(zip(source.distinct_names(), source.columns, strict=True))
-    for j, name in enumerate(values):
-        if isinstance(values[name], Cells):
-            try:
-                values[name] = source.column(j, by_place.get(j, Reading())).read()
-            except InputError as error:
-                note(f"Column {quoted(name)} is left as text. {error}")
-                as_written = replace(source, rules=replace(source.rules, case="keep"))
-                values[name] = as_written.column(j, Reading()).labels()
-    return pd.DataFrame(values, index=source.index)
+    values = {}
+    for j, name in enumerate(source.distinct_names()):
+        try:
+            values[name] = source.values(j, by_place.get(j, Reading()))[0]
+        except InputError as error:
+            note(f"Column {quoted(name)} is left as text. {error}")
+            as_written = replace(source, rules=replace(source.rules, case="keep"))
+            values[name] = as_written.column(j, Reading()).as_text()
+    return pd.DataFrame(values, index=source.index, copy=False)
 
 
 def fitted_readings(fit: Any) -> dict[str, Reading]:
-    """How a GLMM, or each part of a hurdle model, read its columns."""
-    parts = [] if fit is None else getattr(fit, "parts", [fit])
-    if not all(hasattr(part, "design") for part in parts):
+    """How a GLMM read its columns."""
+    if not hasattr(fit, "each"):
         raise InputError(f"like= must be a fit from glmm, not a {type(fit).__name__}.")
-    return {name: use for part in parts for name, use in part.design.readings.items()}
+    return dict(ChainMap(*fit.each(lambda part: part.design.readings)))
 
 
 def open_table(
