@@ -4,6 +4,7 @@ import joblib
 import numpy as np
 import pytest
 
+import kronfit as kf
 from kronfit.errors import InputError
 from kronfit.parallel import seeded_map
 from kronfit.results import TestResult, check_simulations, monte_carlo_pvalue
@@ -20,6 +21,19 @@ def test_same_result_for_any_number_of_workers():
     assert draws(workers=2) == alone
     with joblib.parallel_config(backend="threading", n_jobs=3):
         assert draws() == alone
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_multiprocessing_back_end(workers):
+    Y = np.random.default_rng(0).normal(size=(12, 3, 3))
+
+    def answers():
+        test = kf.test_factor(Y, 1, "ar1", simulations=19)
+        return draws(), test.pvalue, kf.mle(Y, shrinkage="cv").loglik
+
+    alone = answers()
+    with joblib.parallel_config(backend="multiprocessing", n_jobs=workers):
+        assert answers() == alone
 
 
 def test_seeds_repeat_and_generators_advance():

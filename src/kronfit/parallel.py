@@ -5,7 +5,7 @@ from numbers import Integral
 from typing import TypeVar
 
 import numpy as np
-from joblib import Parallel, delayed
+from joblib import Parallel, delayed, wrap_non_picklable_objects
 
 from kronfit.arrays import Seed, generator_from
 from kronfit.errors import InputError
@@ -37,14 +37,19 @@ def seeded_map(
     jobs = list(items)
     # Spawning from the caller's own SeedSequence would change it, and so its next result.
     seeds = np.random.SeedSequence(generator_from(rng).integers(2**63, size=2).tolist())
+    try:
+        parallel = Parallel(n_jobs=workers, return_as="generator")
+    except ValueError:
+        # The multiprocessing back end returns all results at once, and cannot pickle a closure.
+        parallel, function = Parallel(n_jobs=workers), wrap_non_picklable_objects(function)
     calls = (
         delayed(_call)(function, item, seed)
         for item, seed in zip(jobs, seeds.spawn(len(jobs)), strict=True)
     )
     results = []
-    # The thread limit is global to a process: the outer one restores it after threaded workers.
+    # The thread limit is global to a process: the outer one holds it for all threaded workers.
     with progress(title, len(jobs)) as report, threads_for(0):
-        for result in Parallel(n_jobs=workers, return_as="generator")(calls):
+        for result in parallel(calls):
             results.append(result)
             report.advance()
     return results

@@ -1,7 +1,7 @@
 """Scikit-learn estimators on the Kronecker MLE: a covariance, and two discriminant classifiers.
 
 X is an array of shape (n, m1, m2, ...), or has one flat sample a row and `shape=` says how to
-fold it, which lets transformers come earlier in a pipeline. NaN marks a missing entry.
+fold it, which lets transformers come earlier in a pipeline. NaN or a mask marks a missing entry.
 """
 
 from dataclasses import KW_ONLY, dataclass
@@ -13,6 +13,7 @@ from scipy.special import log_softmax
 
 from kronfit.arrays import Array
 from kronfit.errors import InputError, MissingExtraError
+from kronfit.linalg.masked import in_memory, masked_as_nan
 from kronfit.matrix.api import mle
 from kronfit.matrix.results.estimate import Estimate
 from kronfit.matrix.samples.means import Groups
@@ -20,7 +21,12 @@ from kronfit.matrix.theory.thresholds import checked_shape
 from kronfit.matrix.theory.verdict import MLEError
 
 try:
-    from sklearn.base import BaseEstimator, ClassifierMixin, TransformerMixin
+    from sklearn.base import (
+        BaseEstimator,
+        ClassifierMixin,
+        ClassNamePrefixFeaturesOutMixin,
+        TransformerMixin,
+    )
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_is_fitted, validate_data
 except ImportError as error:
@@ -52,24 +58,28 @@ class _Base(BaseEstimator):
             raise InputError(f"shape is {shape}, and a sample of X has shape {X.shape[1:]}.")
         return X.reshape(-1, *shape)
 
+    def _validated(self, X: Any, **how: Any) -> Any:
+        return validate_data(self, masked_as_nan(X), **how, **_CHECKS)
+
     def _new(self, X: Any) -> Array:
         check_is_fitted(self)
-        return self._folded(validate_data(self, X, reset=False, **_CHECKS))
+        return self._folded(self._validated(X, reset=False))
 
     def _fit(self, Y: Array, mean: Any = "free") -> Estimate:
         return mle(Y, mean=mean, structure=self.structure, shrinkage=self.shrinkage, df=self.df)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class KroneckerCovariance(TransformerMixin, _Base):
+class KroneckerCovariance(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Base):
     """`kf.mle` as an estimator. `score` is the mean log density, and `transform` whitens."""
 
     assume_centered: bool = False
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        X = validate_data(self, X, ensure_min_samples=2 - bool(self.assume_centered), **_CHECKS)
+        X = self._validated(X, ensure_min_samples=2 - bool(self.assume_centered))
         self.estimate_ = self._fit(self._folded(X), "zero" if self.assume_centered else "free")
         self.location_ = self.estimate_.mean.ravel()
+        self._n_features_out = self.location_.size
         return self
 
     @property
@@ -106,10 +116,12 @@ class _Discriminant(ClassifierMixin, _Base):
     priors: Any = None
 
     def fit(self, X: Any, y: Any) -> Self:
-        X, y = validate_data(self, X, y, ensure_min_samples=2, **_CHECKS)
+        if np.ma.is_masked(y) or (isinstance(y, list) and any(k is np.ma.masked for k in y)):
+            raise InputError("y has masked labels. Leave those samples out.")
+        X, y = self._validated(X, y=y, ensure_min_samples=2)
         check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)
-        weights = np.bincount(codes) if self.priors is None else np.asarray(self.priors, float)
+        weights = np.bincount(codes) if self.priors is None else in_memory(self.priors, float)
         if weights.shape != self.classes_.shape or not ((weights > 0) & (weights < np.inf)).all():
             raise InputError(f"priors needs {len(self.classes_)} positive numbers, one a class.")
         self.priors_ = weights / weights.sum()

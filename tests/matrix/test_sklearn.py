@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from matrix.planted import correlated, dense
 from numpy.testing import assert_allclose
@@ -45,6 +46,19 @@ def test_covariance_estimator():
     assert_allclose(model.mahalanobis(X), (model.transform(X) ** 2).sum(axis=1))
     search = GridSearchCV(KroneckerCovariance(), {"shrinkage": [0.01, 1.0]}).fit(X)
     assert search.best_params_ == {"shrinkage": 0.01}
+
+
+def test_pipelines_that_return_tables():
+    flat = pd.DataFrame(X.reshape(90, -1), range(100, 190)).add_prefix("cell")
+    steps = StandardScaler(), KroneckerCovariance((4, 3))
+    expected = make_pipeline(*steps).fit_transform(flat)
+    table = make_pipeline(*steps).set_output(transform="pandas").fit_transform(flat)
+    assert_allclose(table, expected)
+    assert table.index.equals(flat.index) and table.columns[-1] == "kroneckercovariance11"
+    folded = KroneckerCovariance().set_output(transform="pandas").fit_transform(X)
+    assert folded.columns.equals(table.columns)
+    classifier = make_pipeline(*steps, KroneckerLDA((4, 3))).set_output(transform="pandas")
+    assert classifier.fit(flat, y).score(flat, y) > 0.85
 
 
 def test_a_class_that_is_too_small_is_named():

@@ -6,8 +6,9 @@ times slower than staying with one. Heavy work therefore goes through SciPy's, f
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, reduce
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from threadpoolctl import ThreadpoolController
 from kronfit.arrays import Array
 
 THREADED_FROM = 400  # the order of matrix from which a second thread pays
+_choosing = Lock()
 
 
 @cache
@@ -33,12 +35,18 @@ def _pools() -> ThreadpoolController:
 
 @contextmanager
 def threads_for(order: float) -> Iterator[None]:
-    """Use one thread while the matrices are too small to gain from more."""
-    if order >= THREADED_FROM:
+    """Use one thread while the matrices are too small to gain from more.
+
+    A pool may belong to the whole process. One that is on one thread already is therefore left
+    alone: a fit in another thread may have put it there, and would be undone by restoring that 1.
+    """
+    with ExitStack() as stack:
+        if order < THREADED_FROM:
+            with _choosing:
+                pools = _pools().lib_controllers
+                if wide := [pool.filepath for pool in pools if pool.num_threads != 1]:
+                    stack.enter_context(_pools().select(filepath=wide).limit(limits=1))
         yield
-    else:
-        with _pools().limit(limits=1):
-            yield
 
 
 def matmul(a: Array, b: Array) -> Array:

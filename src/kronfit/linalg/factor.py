@@ -11,6 +11,7 @@ from scipy import linalg
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.linalg.blas import eigh, routine
+from kronfit.linalg.masked import in_memory
 from kronfit.linalg.symmetric import cholesky_or_none
 from kronfit.text import listed
 
@@ -222,7 +223,7 @@ def column_order(rows: Sequence[Any], columns: Sequence[Any]) -> list[int] | Non
 def real_array(values: Any, what: str) -> Array:
     """`values` as finite floats."""
     try:
-        array = np.asarray(values)
+        array = in_memory(values)
         if array.dtype.kind == "c":
             raise TypeError("they are complex")
         array = array.astype(float, copy=False)

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axis import Axis, XAxis
+from matplotlib.category import StrCategoryFormatter
 from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
 from matplotlib.text import Text
+from matplotlib.ticker import FixedFormatter, FuncFormatter
 
 from kronfit.arrays import Array
 from kronfit.text import label_text
@@ -18,6 +20,7 @@ from kronfit.text import label_text
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#444444"
 DIVERGING = "RdBu_r"
 MAX_PANELS = 48
+_LABELLERS = (FixedFormatter, FuncFormatter, StrCategoryFormatter)
 
 
 def panels(
@@ -75,3 +78,8 @@ def keep_text_plain(figure: Figure) -> None:
     for text in figure.findobj(Text):
         text.set_parse_math(False)
         text.set_usetex(False)
+    # Its own numbers and dates are mathematics under settings such as `use_mathtext`.
+    for axis in figure.findobj(Axis):
+        if not isinstance(axis.get_major_formatter(), _LABELLERS):
+            for text in axis.findobj(Text):
+                text.set_parse_math(text is not axis.label)

@@ -10,6 +10,7 @@ import numpy as np
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
+from kronfit.linalg.masked import in_memory
 from kronfit.matrix.general.ascent import ascend
 from kronfit.matrix.general.fitting import Problem, start
 from kronfit.matrix.general.likelihood import Density
@@ -27,7 +28,7 @@ def _independent_residuals(data: Problem, df: float) -> Array:
     if residuals is not None and (df == inf or residuals.count < 2):
         return residuals.gathered(standard=False).reshape(residuals.count, -1)
     # A rotation would mix the gaps or the outliers into all samples.
-    flat = np.asarray(samples.values, dtype=float).reshape(samples.n, -1)
+    flat = in_memory(samples.values, float).reshape(samples.n, -1)
     return design.subtract(flat, 0, data.coefficients)
 
 

@@ -13,6 +13,7 @@ from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.linalg import unfold
 from kronfit.linalg.blas import along
+from kronfit.linalg.masked import in_memory
 from kronfit.linalg.symmetric import cholesky_or_none
 from kronfit.matrix.existence.witness import dependence, stacked, triangle
 from kronfit.matrix.general import missing
@@ -98,7 +99,7 @@ def _roots(factors: Sequence[Any], shape: tuple[int, ...]) -> list[Any]:
         if factor is None:
             roots.append(None)
             continue
-        matrix = np.asarray(numeric(factor, f"Factor {k}"), dtype=float)
+        matrix = in_memory(numeric(factor, f"Factor {k}"), float)
         if matrix.shape != (m, m) or not np.isfinite(matrix).all():
             raise InputError(f"Factor {k} must be a finite {m} x {m} matrix.")
         roots.append(cholesky_or_none(matrix))
@@ -146,7 +147,7 @@ def log_likelihood(
             raise InputError("For this model, give the mean as an array.")
         known = residuals_of(samples, design, "a mean that is not given as an array").coefficients
     else:
-        design, given = MeanDesign("free", 1), np.asarray(numeric(mean, "mean"), dtype=float)
+        design, given = MeanDesign("free", 1), in_memory(numeric(mean, "mean"), float)
         try:
             known = np.broadcast_to(given, shape).reshape(1, -1)
         except ValueError:

@@ -12,6 +12,7 @@ import scipy.linalg
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
+from kronfit.linalg.masked import in_memory
 from kronfit.matrix.existence import square_pair
 from kronfit.matrix.existence.judge import judge
 from kronfit.matrix.existence.witness import Evidence, find_dependence
@@ -164,7 +165,7 @@ def read_data(
         )
     size = math.prod(samples.values.shape)
     require_memory(64.0 * size, "A test on these samples", "Test a subset of the samples.")
-    data = Replicates(np.asarray(samples.values), samples.axes, design)
+    data = Replicates(in_memory(samples.values), samples.axes, design)
     if data.dof < 1:
         raise NoTestError(
             f"The mean uses up all {data.n} of the samples, so nothing is left to test. For one "

@@ -13,6 +13,7 @@ from kronfit.arguments import one_of
 from kronfit.arrays import Array, Seed
 from kronfit.errors import InputError
 from kronfit.linalg.factor import column_order, real_array
+from kronfit.linalg.masked import in_memory
 from kronfit.matrix.hypothesis.batch_fit import fit
 from kronfit.matrix.hypothesis.montecarlo import MonteCarloTest, Simulation
 from kronfit.matrix.hypothesis.patterns import DIAGONAL, UNSTRUCTURED
@@ -80,7 +81,7 @@ def _ratio(undefined: bool, batch: Array, accuracy: float) -> Array:
 def _read(Y: Any, undefined: bool) -> tuple[Array, bool]:
     if hasattr(Y, "iloc") and hasattr(Y, "columns") and (order := column_order(Y.index, Y.columns)):
         Y = Y.iloc[:, order]  # so that the diagonal is the true one
-    matrix = np.array(numeric(Y, "The matrix"), dtype=float)
+    matrix = in_memory(numeric(Y, "The matrix")).astype(float)
     if matrix.ndim == 3 and len(matrix) == 1:
         matrix = matrix[0]
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.size:

@@ -15,6 +15,7 @@ from kronfit.limits import require_memory
 from kronfit.linalg import unfold
 from kronfit.linalg.blas import matmul
 from kronfit.linalg.kronecker import Kronecker
+from kronfit.linalg.masked import in_memory
 from kronfit.matrix.general import missing
 from kronfit.matrix.general.likelihood import Density
 from kronfit.matrix.results.record import EstimateRecord
@@ -215,7 +216,7 @@ class Estimate(EstimateRecord):
                 at = samples.column(at)
             elif self.mean_model == "regression" and at is None:
                 at = np.column_stack([samples.column(t) for t in self.terms if t != "(Intercept)"])
-        samples = Samples(np.asarray(samples.values, float), samples.axes, index=samples.index)
+        samples = Samples(in_memory(samples.values, float), samples.axes, index=samples.index)
         means = self._means(samples.n, at)
         return samples, samples.values.reshape(samples.n, -1) - means, means
 

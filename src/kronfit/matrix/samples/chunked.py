@@ -1,7 +1,6 @@
 """Samples and their axes, in memory, on disk or on Dask, and the one way to pass over them."""
 
 import mmap
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -13,6 +12,7 @@ import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.errors import InputError
+from kronfit.linalg.masked import in_memory, is_dask
 from kronfit.text import listed
 
 CHUNK_ENTRIES = 1 << 19
@@ -83,7 +83,7 @@ class Samples:
 
     @property
     def remote(self) -> bool:
-        return _is_dask(self.values)
+        return is_dask(self.values)
 
     @property
     def mapped(self) -> bool:
@@ -128,23 +128,19 @@ def _over_block(
     step = max(1, CHUNK_ENTRIES // size)
 
     def visit(i: int) -> Sums:
-        return function(np.asarray(block[i : i + step], float).reshape(-1, size), first + i, *args)
+        return function(in_memory(block[i : i + step], float).reshape(-1, size), first + i, *args)
 
     return reduce(combine, map(visit, range(0, len(block), step)))
 
 
-def _is_dask(values: Any) -> bool:
-    module = sys.modules.get("dask.array")
-    return module is not None and isinstance(values, module.Array)
-
-
 def numeric(values: Any, what: str) -> Any:
-    """`values` as a real array, with no copy if it is one. Masked entries become NaN."""
-    if not _is_dask(values):
+    """`values` as a real array, with no copy if it is one. Masked entries become NaN.
+
+    A Dask array stays as it is, and its blocks may be masked: read them through `in_memory`.
+    """
+    if not is_dask(values):
         try:
-            if np.ma.isMaskedArray(values) and values.dtype.kind in "fiub":
-                values = np.ma.filled(values.astype(np.result_type(values.dtype, "f4")), np.nan)
-            values = np.asarray(values)
+            values = in_memory(values)
         except ValueError:
             raise InputError(f"{what} must be one array, but its parts differ in shape.") from None
     if values.dtype.kind not in "fiub":

@@ -14,6 +14,7 @@ import pandas as pd
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
+from kronfit.linalg.masked import in_memory
 from kronfit.matrix.samples.chunked import Axes, Samples, numeric
 
 
@@ -145,7 +146,7 @@ def positions_in(known: Array, labels: Array, what: str) -> Array:
 
 def aligned(samples: Samples, axes: Axes) -> Samples:
     """The samples on the levels of `axes`, in their order. A level that they lack is missing."""
-    values = np.asarray(samples.values, dtype=float)
+    values = in_memory(samples.values, float)
     for k, (own, known) in enumerate(zip(samples.axes.labels, axes.labels, strict=True)):
         if (
             own is None

@@ -10,6 +10,7 @@ from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
 from kronfit.linalg.blas import matmul
+from kronfit.linalg.masked import in_memory
 from kronfit.matrix.samples.chunked import Samples, numeric
 
 
@@ -127,7 +128,7 @@ class ConstantAlong:
 
 
 def covariate_rows(covariates: Any) -> Array:
-    X = np.asarray(numeric(covariates, "The covariates"), dtype=float)
+    X = in_memory(numeric(covariates, "The covariates"), float)
     if X.ndim not in (1, 2) or not X.size:
         raise InputError(f"The covariates need one row for each sample; got shape {X.shape}.")
     X = X.reshape(len(X), -1)

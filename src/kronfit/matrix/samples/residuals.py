@@ -13,6 +13,7 @@ from kronfit.errors import InputError
 from kronfit.limits import require_memory
 from kronfit.linalg import unfold
 from kronfit.linalg.blas import matmul, outer, routine
+from kronfit.linalg.masked import in_memory
 from kronfit.linalg.symmetric import cholesky_or_none
 from kronfit.matrix.samples.chunked import Combine, Samples, Sums, add
 from kronfit.matrix.samples.means import MeanDesign
@@ -204,7 +205,7 @@ def swamping(samples: Samples) -> str:
 
 
 def _head(samples: Samples, count: int) -> Array:
-    return np.array(samples.values[:count], dtype=float).reshape(count, prod(samples.axes.shape))
+    return in_memory(samples.values[:count]).astype(float).reshape(count, prod(samples.axes.shape))
 
 
 def least_squares(samples: Samples, design: MeanDesign) -> Array | None:
