@@ -41,7 +41,8 @@ def test_absent_rows_are_missing_and_bad_tables_are_refused():
     bad = {
         "several rows for id=": pd.concat([TABLE, TABLE[:1]]),
         "no column 'y'": TABLE.drop(columns="y"),
-        "must hold numbers": TABLE.assign(y="a"),
+        "'y' has 'a' in rows .* not a number": TABLE.assign(y="a"),
+        "must hold numbers": TABLE.assign(y=pd.Timestamp("2020")),
         "'day' is empty": TABLE.assign(day=TABLE.day.where(TABLE.day > 1)),
         "no rows": TABLE[:0],
     }

@@ -31,7 +31,7 @@ def masked_as_nan(values: Any) -> Any:
         return values
     if values.dtype.kind not in "fiubO" or not np.ma.is_masked(values):
         return values.data
-    return (values.astype(float) if values.dtype.kind in "iub" else values).filled(np.nan)
+    return np.ma.filled(values.astype(float) if values.dtype.kind in "iub" else values, np.nan)
 
 
 def in_memory(values: Any, dtype: Any = None) -> Array:

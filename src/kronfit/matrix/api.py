@@ -16,7 +16,7 @@ from kronfit.matrix.existence.descent import Descent
 from kronfit.matrix.existence.judge import judge
 from kronfit.matrix.general import fitting as general
 from kronfit.matrix.general.cross_validation import choose_weight
-from kronfit.matrix.general.factors import structure_for
+from kronfit.matrix.general.factors import structure_for, with_lags
 from kronfit.matrix.general.fitting import Control, Problem
 from kronfit.matrix.general.likelihood import check_matrix_t
 from kronfit.matrix.results.diagnosis import Diagnosis, explain
@@ -54,7 +54,7 @@ def mle(
     theory, is a strict local maximum.
 
     Y: an array (in memory, memory-mapped or Dask), a DataArray, or a long table whose columns
-        `sample`, `axes` and `value` name. NaN marks a missing entry.
+        `sample`, `axes` and `value` name. NaN or a mask marks a missing entry.
     mean: "free", "zero", `Regression(X)`, `Groups(labels)` or `ConstantAlong(*axes)`.
     structure: for each axis, or as {axis: name}: "unstructured", "identity", "diagonal", "cs"
         or "ar1". Axes count as in Y, so that 1 is the rows.
@@ -71,6 +71,8 @@ def mle(
     weight, freedom = _weight(shrinkage), _freedom(df)
     samples, generator = read_samples(Y, sample, axes, value), generator_from(rng)
     names = structure_for(structure, samples.axes)
+    if timed := [k for k, name in enumerate(names) if name == "ar1"]:
+        samples = replace(samples, axes=with_lags(samples.axes, timed))
     if freedom != inf:
         check_matrix_t(samples.axes.shape)
     with threads_for(max(samples.axes.shape)):

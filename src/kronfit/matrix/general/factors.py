@@ -4,8 +4,8 @@ A factor has determinant 1, and its coordinates are scaled so that the expected 
 identity. A step along the score is then a Fisher scoring step, whatever the structure.
 """
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from math import nan
 from typing import Any, Self
@@ -18,7 +18,7 @@ from kronfit.kernels import AR1, CompoundSymmetric
 from kronfit.linalg import unfold
 from kronfit.linalg.blas import inner, matmul
 from kronfit.linalg.symmetric import cholesky, cholesky_or_none
-from kronfit.matrix.samples.chunked import Axes
+from kronfit.matrix.samples.chunked import Axes, Lags
 
 KERNELS = {"cs": CompoundSymmetric, "ar1": AR1}
 STRUCTURES = ("unstructured", "identity", "diagonal", *KERNELS)
@@ -156,41 +156,21 @@ def first_factor(name: str, axes: Axes, k: int, deviations: Array) -> IdentityFa
 
 
 def positions(axes: Axes, k: int, name: str) -> Array:
-    """The levels as points. For ar1, lags come from numbers or dates where there are any."""
-    labels, steps = axes.labels[k], np.arange(axes.shape[k], dtype=float)
-    if name != "ar1" or labels is None:
-        return steps[:, None]
-    if labels.dtype.kind in "Mm":
-        if labels.dtype.kind == "M":
-            for shift in (0, 1):  # the same day of each month, or the last
-                days = (labels + np.timedelta64(shift, "D")).astype("M8[D]")
-                months = days.astype("M8[M]")
-                if np.ptp(days - months) == np.timedelta64(0, "D") and len({*months}) == len(days):
-                    labels = months
-                    break
-        ticks = labels.astype(np.int64) - labels.astype(np.int64).min()
-        steps = (ticks // max(np.gcd.reduce(ticks), 1)).astype(float)
-    elif labels.dtype.kind in "fiu":
-        steps = labels.astype(float) - float(labels.min())
-    elif (counted := _counted(labels)) is not None:
-        steps = counted - counted.min()
-    elif k in axes.unordered:
-        raise InputError(
-            f"ar1 needs the order of {axes.names[k]!r}, whose values are text. "
-            "Give that column as numbers, dates or an ordered categorical."
-        )
-    if len(np.unique(steps)) < len(steps) or not np.isfinite(steps).all():
-        raise InputError(f"ar1 needs distinct, finite values of {axes.names[k]!r}.")
-    return steps[:, None]
+    """The levels as points. An ar1 axis has been through `with_lags`."""
+    return (axes.lags[k].times if name == "ar1" else np.arange(axes.shape[k], dtype=float))[:, None]
 
 
-def _counted(labels: Array) -> Array | None:
-    """The numbers in labels such as t1, t2, t10, which differ in one whole number only."""
-    found = [re.fullmatch(r"([^0-9.-]*)([0-9]{1,15})([^0-9]*)", str(label)) for label in labels]
-    matches = [match for match in found if match]
-    if len(matches) < len(labels) or len({match.group(1, 3) for match in matches}) > 1:
-        return None
-    return np.array([float(match[2]) for match in matches])
+def with_lags(axes: Axes, timed: Iterable[int]) -> Axes:
+    """The axes, with the labels of those in `timed` read as times."""
+    return replace(axes, lags={k: _lags(axes, k) for k in timed})
+
+
+def _lags(axes: Axes, k: int) -> Lags:
+    if axes.labels[k] is None:
+        return Lags(np.arange(axes.shape[k], dtype=float), "level")
+    from kronfit.matrix.samples.lags import read_lags  # pandas is slow to import
+
+    return read_lags(axes, k)
 
 
 def structure_for(structure: Any, axes: Axes) -> tuple[str, ...]:

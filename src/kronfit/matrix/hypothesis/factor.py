@@ -1,6 +1,7 @@
 """Likelihood-ratio tests of the structure of one factor."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from kronfit.arrays import Array, Seed
 from kronfit.errors import InputError
 from kronfit.linalg.blas import along
 from kronfit.linalg.factor import NamedFactor
-from kronfit.matrix.general.factors import parameter_count, positions
+from kronfit.matrix.general.factors import parameter_count, with_lags
 from kronfit.matrix.hypothesis import montecarlo
 from kronfit.matrix.hypothesis.batch_fit import drop_in_logdet, fit, one_structured
 from kronfit.matrix.hypothesis.montecarlo import Draw, MonteCarloTest, Simulation
@@ -69,9 +70,11 @@ def test_factor(
     if not isinstance(null, str):
         whitener, null = _whitener(data, at, null, alternative), "identity"
     require_nested(null, alternative, data.shape[at])
+    if "ar1" in (null, alternative):
+        data = replace(data, axes=with_lags(data.axes, [at]))
 
     def plan(data: Replicates) -> Ratio:
-        times = tuple(positions(data.axes, at, "ar1")[:, 0]) if "ar1" in (null, alternative) else ()
+        times = tuple(data.axes.lags[at].times) if at in data.axes.lags else ()
         return Ratio(data.shape, data.n, data.dof, at, null, alternative, times)
 
     data = data.screened(

@@ -79,7 +79,8 @@ class Replicates:
         for axis, keep in enumerate(levels):
             values = values[(slice(None),) * (axis + 1) + (keep,)]
             labels.append(self.axes.levels(axis)[keep])
-        axes = replace(self.axes, shape=values.shape[1:], labels=tuple(labels))
+        lags = {k: own._replace(times=own.times[levels[k]]) for k, own in self.axes.lags.items()}
+        axes = replace(self.axes, shape=values.shape[1:], labels=tuple(labels), lags=lags)
         return replace(self, values=values, axes=axes)
 
     def screened(

@@ -20,7 +20,7 @@ from kronfit.matrix.general import missing
 from kronfit.matrix.general.likelihood import Density
 from kronfit.matrix.results.record import EstimateRecord
 from kronfit.matrix.results.summary import summary
-from kronfit.matrix.samples.chunked import Samples
+from kronfit.matrix.samples.chunked import Samples, numeric
 from kronfit.matrix.samples.means import covariate_rows
 from kronfit.matrix.samples.residuals import check_magnitudes
 from kronfit.matrix.samples.source import read_samples
@@ -142,7 +142,7 @@ class Estimate(EstimateRecord):
         """The results as JSON values; what is infinite or unknown is None."""
         names = "n", "loglik", "aic", "bic", "n_parameters", "variance", "scale", "df", "shrinkage"
         counts = "dimension", "n_missing", "residual", "mean_model"
-        lists = "shape", "names", "structure", "notes", "labels", "terms"
+        lists = "shape", "names", "structure", "notes", "labels", "steps", "terms"
         shape = self.shape if self.terms is None else (-1, *self.shape)
         return {
             "verdict": str(self.verdict),
@@ -177,16 +177,17 @@ class Estimate(EstimateRecord):
         if at is None:
             raise InputError(f"The mean depends on the {self.mean_model}: give them as `at=`.")
         if self.mean_model == "groups":
-            from kronfit.matrix.samples.labelled import plain_labels, positions_in
+            from kronfit.matrix.samples.labelled import coded_groups, positions_in
 
-            groups = plain_labels(np.atleast_1d(at))
-            means = self.coefficients[positions_in(self.terms, groups, "The groups")]
+            codes, groups = coded_groups(at, "`at`")
+            places = positions_in(self.terms, groups, "The groups", self.axes.in_utc)
+            means = self.coefficients[places[codes]]
         else:
             names = [str(term) for term in self.terms]
             intercept = names[0] == "(Intercept)"
             if {*names[intercept:]} <= {*getattr(at, "columns", ())}:
                 at = np.column_stack([at[name] for name in names[intercept:]])
-            X = covariate_rows(np.atleast_1d(at))
+            X = covariate_rows(np.atleast_1d(in_memory(numeric(at, "The covariates"))))
             if X.shape[1] + intercept != len(names):
                 raise InputError(f"`at` needs one column for each of {names[intercept:]}.")
             means = matmul(

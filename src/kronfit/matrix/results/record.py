@@ -53,6 +53,12 @@ class EstimateRecord:
         return self.axes.labels
 
     @property
+    def steps(self) -> tuple[str | None, ...]:
+        """For each ar1 axis, the lag at which the correlation is rho, such as "6 hours"."""
+        lags = self.axes.lags
+        return tuple(lags[k].step if k in lags else None for k in range(len(self.shape)))
+
+    @property
     def residual(self) -> float:
         """How far the whitened covariances are from what they are at a maximum."""
         return float(self.trace[-1, 1])

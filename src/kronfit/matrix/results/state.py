@@ -1,15 +1,22 @@
-"""An estimate as JSON values and plain arrays: its part of the saved format. Keep it stable."""
+"""An estimate as JSON values and arrays: its part of the saved format. Keep it stable.
 
+Format 1 lacks `steps`, `in_utc` and the arrays `times_k`.
+"""
+
+from dataclasses import replace
 from math import inf, isfinite, nan, prod
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from kronfit.arrays import Array
 from kronfit.errors import InputError
-from kronfit.matrix.general.factors import KERNELS, STRUCTURES, KernelFactor, positions
+from kronfit.matrix.general.factors import KERNELS, STRUCTURES, KernelFactor, positions, with_lags
 from kronfit.matrix.results.estimate import Estimate
-from kronfit.matrix.samples.chunked import Axes
+from kronfit.matrix.samples.chunked import Axes, Lags
+from kronfit.matrix.samples.labelled import in_model_calendar
+from kronfit.matrix.samples.lags import version1_lags
 from kronfit.matrix.theory.thresholds import checked_shape
 from kronfit.matrix.theory.verdict import Verdict
 from kronfit.text import plain
@@ -24,6 +31,8 @@ def to_state(fit: Estimate) -> tuple[dict[str, Any], dict[str, Array]]:
         **{name: float(getattr(fit, name)) for name in _NUMBERS},
         **{name: int(getattr(fit, name)) for name in _COUNTS},
         **{name: list(getattr(fit, name)) for name in ("shape", "names", "structure", "notes")},
+        "steps": list(fit.steps),
+        "in_utc": fit.axes.in_utc,
         **{name: list(map(plain, getattr(fit, name))) for name in ("rho", "inflation")},
         "verdict": str(fit.verdict),
         "container": fit.axes.container,
@@ -36,7 +45,12 @@ def to_state(fit: Estimate) -> tuple[dict[str, Any], dict[str, Array]]:
     for k, root in enumerate(fit.roots):
         arrays[f"root_{k}"], arrays[f"labels_{k}"] = root, fit.labels[k]
         arrays[f"observed_{k}"] = fit.observed and fit.observed[k]
-    return state, {k: np.ascontiguousarray(v) for k, v in arrays.items() if v is not None}
+    arrays |= {f"times_{k}": lags.times for k, lags in fit.axes.lags.items()}
+    return state, {
+        name: array if isinstance(array, pd.Index) else np.ascontiguousarray(array)
+        for name, array in arrays.items()
+        if array is not None
+    }
 
 
 def from_state(state: dict[str, Any], arrays: dict[str, Array]) -> Estimate:
@@ -69,10 +83,22 @@ def _restored(state: dict[str, Any], arrays: dict[str, Array]) -> Estimate:
 
     def labels(name: str, length: int) -> Array | None:
         array = arrays.get(name)
-        _require(
-            array is None or (array.shape == (length,) and array.dtype.kind in "fiubUMm"), name
-        )
+        if array is not None:
+            _require(isinstance(array, np.ndarray | pd.DatetimeIndex), name)
+            _require(array.shape == (length,), name)
+            _require(array.dtype.kind in "fiubUMm" or in_model_calendar(array), name)
         return array
+
+    def lags(k: int) -> Lags:
+        if "steps" in state:
+            found = Lags(numbers(f"times_{k}", shape[k]), listed("steps", str | None)[k])
+        elif axes.labels[k] is None:
+            found = with_lags(axes, [k]).lags[k]
+        else:
+            found = version1_lags(axes.labels[k])
+        distinct = len(np.unique(found.times[np.isfinite(found.times)]))
+        _require(found.step and distinct == shape[k], "the lags")
+        return found
 
     for name in _NUMBERS:
         _require(type(state[name]) in (int, float) and isfinite(state[name]), name)
@@ -99,6 +125,10 @@ def _restored(state: dict[str, Any], arrays: dict[str, Array]) -> Estimate:
     axes = Axes(
         shape, names, tuple(labels(f"labels_{k}", shape[k]) for k in each), state["container"]
     )
+    in_utc = state.get("in_utc", state["container"] == "pandas")
+    _require(isinstance(in_utc, bool), "in_utc")
+    timed = {k: lags(k) for k in each if structure[k] == "ar1"}
+    axes = replace(axes, lags=timed, in_utc=in_utc)
     rho = tuple(nan if x is None else float(x) for x in listed("rho", int | float | None))
     for k in (k for k in each if structure[k] in KERNELS):
         parameter = KernelFactor(structure[k], positions(axes, k, structure[k])).parameter

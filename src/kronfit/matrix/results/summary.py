@@ -49,7 +49,8 @@ def _describe(fit: EstimateRecord, k: int) -> str:
     name, m = fit.structure[k], fit.shape[k]
     text = f"  {fit.names[k]} ({m}): {name}"
     if name in KERNELS:
-        return f"{text}, rho {fit.rho[k]:.4g}"
+        per = f" per {fit.steps[k]}" if name == "ar1" else ""
+        return f"{text}, rho {fit.rho[k]:.4g}{per}"
     if name == "identity" or m == 1:
         return text
     factor = matmul(fit.roots[k], fit.roots[k].T)

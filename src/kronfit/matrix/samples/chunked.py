@@ -1,12 +1,12 @@
 """Samples and their axes, in memory, on disk or on Dask, and the one way to pass over them."""
 
 import mmap
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from math import prod
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,16 +27,27 @@ def add(a: Sums, b: Sums) -> Sums:
     return tuple(x + y for x, y in zip(a, b, strict=True))
 
 
+class Lags(NamedTuple):
+    """The time of each level of an ar1 axis, in steps, and the length of a step in words."""
+
+    times: Array
+    step: str
+
+
 @dataclass(frozen=True)
 class Axes:
     """The axes of one sample. `container` says how labelled results are handed back."""
 
     shape: tuple[int, ...]
     names: tuple[str, ...]
-    labels: tuple[Array | None, ...]
+    #: For each axis: None, an array, or a pandas index for times that have a zone.
+    labels: tuple[Any, ...]
     container: str | None = None
-    #: The axes whose labels are text that was merely sorted.
-    unordered: tuple[int, ...] = ()
+    #: By axis: all the categories of an ordered categorical, and the lags under ar1.
+    categories: Mapping[int, Any] = field(default_factory=dict)
+    lags: Mapping[int, Lags] = field(default_factory=dict)
+    #: Whether labels with no zone are in UTC, as saved format 1 has those of a table.
+    in_utc: bool = False
 
     @classmethod
     def plain(cls, shape: tuple[int, ...]) -> "Axes":

@@ -7,30 +7,53 @@ from functools import partial
 from math import prod
 from typing import Any
 
-import narwhals as nw
 import numpy as np
 import pandas as pd
 
 from kronfit.arrays import Array
+from kronfit.data.calendars import as_dates
+from kronfit.data.frames import as_frame, column_names
+from kronfit.data.labels import code_labels, find_labels, plain_column
+from kronfit.data.table import Table
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
 from kronfit.linalg.masked import in_memory
 from kronfit.matrix.samples.chunked import Axes, Samples, numeric
+from kronfit.text import label_text
 
 
-def plain_labels(labels: Any) -> Array:
-    """Labels as numbers, dates or text: something that can be saved without pickle."""
-    index = pd.Index(labels)
-    if isinstance(index, pd.CategoricalIndex):
-        index = pd.Index(index.tolist())
-    if isinstance(index, pd.PeriodIndex):
-        index = index.to_timestamp()
-    if index.inferred_type == "date":
-        index = pd.to_datetime(index)
-    if isinstance(index, pd.DatetimeIndex):
-        return index.tz_localize(None).to_numpy()
-    array = index.infer_objects().to_numpy()
-    return array if array.dtype.kind in "fiubm" else np.array([str(x) for x in index])
+def in_model_calendar(labels: Any) -> bool:
+    """Whether the labels are cftime dates, in a calendar such as 360_day."""
+    return all(hasattr(label, "calendar") for label in labels)
+
+
+def plain_labels(labels: pd.Index) -> Any:
+    """Labels as numbers, times or text: something that can be saved without pickle."""
+    if isinstance(labels, pd.CategoricalIndex):
+        labels = pd.Index(labels.tolist())
+    if labels.inferred_type in ("period", "date") or labels.dtype.kind == "M":
+        labels = as_dates(labels)
+    if getattr(labels := labels.infer_objects(), "tz", None) is not None:
+        return labels.rename(None)
+    array = plain_column(labels.to_numpy())
+    if array.dtype.kind in "fiubmM" or in_model_calendar(array):
+        return array
+    return np.array([str(label) for label in labels])
+
+
+def coded_groups(labels: Any, what: str) -> tuple[Array, Array]:
+    """Each sample's code, and the groups in sorted order."""
+    if not isinstance(labels, list | tuple):
+        labels = np.atleast_1d(labels)
+    found = code_labels(labels) if np.asarray(labels, dtype=object).ndim == 1 else None
+    if found is None or not len(found.codes) or (found.codes < 0).any():
+        raise InputError(f"{what} needs one label for each sample, with none missing.")
+    return found.codes, plain_labels(found.levels)
+
+
+def _categories(columns: Sequence[Any]) -> dict[int, pd.Index]:
+    dtypes: list[Any] = [getattr(column, "dtype", None) for column in columns]
+    return {k: t.categories for k, t in enumerate(dtypes) if getattr(t, "ordered", False)}
 
 
 def from_xarray(Y: Any, sample: str | None, axes: Sequence[str] | None) -> Samples:
@@ -39,7 +62,8 @@ def from_xarray(Y: Any, sample: str | None, axes: Sequence[str] | None) -> Sampl
     if len(order) != Y.ndim or set(order) != set(Y.dims):
         raise InputError(f"sample and axes must name each of the dimensions {Y.dims} once.")
     Y = Y.transpose(*order)
-    labels = tuple(plain_labels(Y.indexes[d]) if d in Y.indexes else None for d in order[1:])
+    indexes = [Y.indexes.get(d) for d in order[1:]]
+    labels = tuple(None if index is None else plain_labels(index) for index in indexes)
 
     def column(name: str) -> Array:
         if name not in Y.coords or Y[name].dims != Y.dims[:1]:
@@ -48,33 +72,22 @@ def from_xarray(Y: Any, sample: str | None, axes: Sequence[str] | None) -> Sampl
 
     names = tuple(map(str, order[1:]))
     index = (str(order[0]), plain_labels(Y.get_index(order[0])))
-    return Samples(numeric(Y.data, "Y"), Axes(Y.shape[1:], names, labels, "xarray"), column, index)
+    found = Axes(Y.shape[1:], names, labels, "xarray", _categories(indexes))
+    return Samples(numeric(Y.data, "Y"), found, column, index)
 
 
-def _column(frame: Any, name: str) -> Any:
-    if name not in frame.columns:
-        raise InputError(f"The table has no column {name!r}. Its columns: {frame.columns}.")
-    return frame[name]
-
-
-def _coded(frame: Any, name: str) -> tuple[Array, Array]:
+def _coded(table: Table, name: str) -> tuple[Array, Array]:
     """Each row's code, and the levels: sorted, unless the column's type gives an order."""
-    column = _column(frame, name)
-    if column.null_count():
-        row, index = int(np.argmax(column.is_null().to_numpy())), nw.maybe_get_index(frame)
-        lines = index is not None and index.name == "line"
-        where = f"line {index[row]}" if lines and index is not None else f"row {row} (from 0)"
-        raise InputError(f"Column {name!r} is empty in {where}. Fill or drop that row.")
-    if nw.is_ordered_categorical(column):
-        order = getattr(column.dtype, "categories", None) or column.to_pandas().cat.categories
-        codes = pd.Categorical(column.to_list(), order).remove_unused_categories()
-        return codes.codes.astype(int), plain_labels(codes.categories)
-    numbers, levels = pd.factorize(column.to_numpy(), sort=True, use_na_sentinel=False)
-    labels = plain_labels(levels)
-    if labels.dtype.kind != "U":
-        return numbers, labels
-    ranks = sorted(range(len(labels)), key=lambda i: _natural(str(labels[i])))
-    return np.argsort(ranks)[numbers], labels[ranks]
+    found = table.labels(name)
+    if (empty := found.codes < 0).any():
+        where = table.name_rows(empty)
+        raise InputError(f"Column {name!r} is empty in {where}. Fill or drop each such row.")
+    labels = plain_labels(found.levels)
+    if getattr(table.dtype(name), "ordered", False):
+        return found.codes, labels
+    keys = list(map(_natural, labels)) if labels.dtype.kind == "U" else None
+    ranks = labels.argsort() if keys is None else sorted(range(len(keys)), key=keys.__getitem__)
+    return np.argsort(ranks)[found.codes], labels[ranks]
 
 
 def _natural(label: str) -> list[Any]:
@@ -83,20 +96,23 @@ def _natural(label: str) -> list[Any]:
     return [(len(p.lstrip("0")), p.lstrip("0")) if i % 2 else p for i, p in enumerate(parts)]
 
 
-def _per_sample(frame: Any, codes: Array, name: str) -> Array:
-    found = pd.Series(_column(frame, name).to_numpy()).groupby(codes)
+def _per_sample(data: Any, codes: Array, name: str) -> Array:
+    found = pd.Series(as_frame(data, [name])[name].to_numpy()).groupby(codes)
     if (found.nunique(dropna=False) > 1).any():
         raise InputError(f"Column {name!r} must have one value for each sample, but it varies.")
     return found.first().to_numpy()
 
 
 def from_table(
-    table: Any, sample: str | None, axes: Sequence[str] | None, value: str | None
+    data: Any, sample: str | None, axes: Sequence[str] | None, value: str | None
 ) -> Samples:
     """A cell that has no row, or an empty value, is a missing entry."""
-    frame: Any = nw.from_native(table, eager_only=True, pass_through=True)
-    if not isinstance(frame, nw.DataFrame):
-        raise InputError("sample, axes and value name the columns of a table, and Y is not one.")
+    try:
+        column_names(data)
+    except InputError:
+        raise InputError(
+            "sample, axes and value name the columns of a table, and Y is not one."
+        ) from None
     if sample is None or value is None or axes is None or isinstance(axes, str) or len(axes) < 2:
         raise InputError(
             'Name the columns of a long table: sample="id", axes=["a", "b"], value="y". '
@@ -105,42 +121,41 @@ def from_table(
     keys = [sample, *axes]
     if len({*keys, value}) <= len(keys):
         raise InputError("sample, axes and value must be different columns.")
-    values = _column(frame, value)
-    if not values.dtype.is_numeric():
-        # kronfit's own readers record where a column of numbers has a stray word.
-        known = getattr(table, "attrs", {}).get("unreadable", {})
-        raise InputError(
-            known.get(value, f"Column {value!r} must hold numbers, not {values.dtype}.")
-        )
-    codes, levels = zip(*(_coded(frame, key) for key in keys), strict=True)
+    table = Table(as_frame(data, [*keys, value]))
+    if not len(table):
+        raise InputError("The table has no rows.")
+    if table.kind(value) == "date":
+        raise InputError(f"Column {value!r} must hold numbers, not {table.dtype(value)}.")
+    values = table.numbers(value)
+    codes, levels = zip(*(_coded(table, key) for key in keys), strict=True)
     shape = tuple(len(level) for level in levels)
     require_memory(
         16 * prod(shape), f"An array of {dict(zip(keys, shape, strict=True))}", "Check the columns."
     )
-    if not len(frame):
-        raise InputError("The table has no rows.")
     cells = np.ravel_multi_index(codes, shape)
     if (repeated := pd.Index(cells).duplicated()).any():
         row = int(np.argmax(repeated))
         cell = ", ".join(f"{k}={v[c[row]]}" for k, v, c in zip(keys, levels, codes, strict=True))
         raise InputError(f"The table has several rows for {cell}. Average them, or add an axis.")
-    single = values.dtype == nw.Float32
+    single = table.dtype(value).kind == "f" and table.dtype(value).itemsize == 4
     array = np.full(shape, np.nan, np.float32 if single else float)
-    array.flat[cells] = values.cast(nw.Float64).fill_null(np.nan).to_numpy()
-    unordered = tuple(
-        k for k, name in enumerate(axes) if not nw.is_ordered_categorical(frame[name])
-    )
-    found = Axes(shape[1:], tuple(map(str, axes)), levels[1:], "pandas", unordered)
-    return Samples(array, found, partial(_per_sample, frame, codes[0]), (sample, levels[0]))
+    array.flat[cells] = values
+    categories = _categories([table.column(name) for name in axes])
+    found = Axes(shape[1:], tuple(map(str, axes)), levels[1:], "pandas", categories)
+    return Samples(array, found, partial(_per_sample, data, codes[0]), (sample, levels[0]))
 
 
-def positions_in(known: Array, labels: Array, what: str) -> Array:
-    index = pd.Index(known)
+def positions_in(known: Array, labels: Array, what: str, in_utc: bool) -> Array:
+    index, wanted = pd.Index(known), pd.Index(labels)
     if not index.is_unique:
         raise InputError(f"{what} cannot be matched, because the fit has repeated labels.")
-    found = index.get_indexer(pd.Index(labels))
+    if getattr(wanted, "tz", None) and (getattr(index, "tz", None) or in_utc):
+        # Python finds the repeated hour at the end of summer time only within one zone.
+        wanted = wanted.tz_convert(getattr(index, "tz", None))
+    found = find_labels(wanted, index)
     if (found < 0).any():
-        raise InputError(f"{what} include {labels[found < 0][0]}, which the fit does not have.")
+        unknown = label_text(wanted[found < 0][0])
+        raise InputError(f"{what} include {unknown}, which the fit does not have.")
     return found
 
 
@@ -154,7 +169,7 @@ def aligned(samples: Samples, axes: Axes) -> Samples:
             or (own.dtype == known.dtype and np.array_equal(own, known))
         ):
             continue
-        places = positions_in(known, own, f"The values of {axes.names[k]!r}")
+        places = positions_in(known, own, f"The values of {axes.names[k]!r}", axes.in_utc)
         if len({*places}) < len(places):
             raise InputError(f"The values of {axes.names[k]!r} are not distinct.")
         wider = np.full((*values.shape[: k + 1], len(known), *values.shape[k + 2 :]), np.nan)

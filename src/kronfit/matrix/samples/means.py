@@ -98,22 +98,18 @@ class Groups:
         return self.design(None).rank
 
     def design(self, samples: Samples | None) -> MeanDesign:
-        import pandas as pd
-
-        from kronfit.matrix.samples.labelled import plain_labels
+        from kronfit.matrix.samples.labelled import coded_groups
 
         if isinstance(self.labels, str):
             labels = _named(samples, self.labels)
         else:
             _refuse_unaligned(samples)
-            labels = np.asarray(self.labels)
-        if labels.ndim != 1 or not labels.size or pd.isna(labels).any():
-            raise InputError("Groups needs one label for each sample, with none missing.")
-        codes, levels = pd.factorize(labels, sort=True)
+            labels = self.labels
+        codes, levels = coded_groups(labels, "Groups")
         require_memory(8 * len(codes) * len(levels), "The design of the groups", "Use fewer.")
         weights = np.sqrt(len(codes) / np.bincount(codes))
         basis = (codes[:, None] == np.arange(len(levels))) * weights
-        return MeanDesign("groups", len(levels), basis, np.diag(weights), plain_labels(levels))
+        return MeanDesign("groups", len(levels), basis, np.diag(weights), levels)
 
 
 class ConstantAlong:
