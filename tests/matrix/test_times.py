@@ -152,6 +152,12 @@ def test_labels_that_are_not_times_are_refused(labels, message):
         kf.mle(long(series(labels, times=K[:6])), **AR1, **COLUMNS)
 
 
+def test_stacked_dimensions_are_labelled_as_text():
+    cube = xr.DataArray(series(K).values.reshape(40, 2, 3, 4), dims=list("sabc"))
+    fit = kf.mle(cube.stack(cell=["a", "b"]))
+    assert fit.labels[1][-1] == "(1, 2)"
+
+
 def test_other_text_in_an_array_counts_by_position():
     fit = kf.mle(series(list("zyxwvutsrqpo")), **AR1)
     assert fit.rho[1] == kf.mle(series(K), **AR1).rho[1] and fit.steps[1] == "level"

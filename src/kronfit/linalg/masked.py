@@ -2,6 +2,7 @@
 
 import sys
 from collections import deque
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,7 @@ def is_dask(values: Any) -> bool:
 def masked_as_nan(values: Any) -> Any:
     """`values` with NaN for each masked entry, at any depth of lists. Tables are left alone."""
     if isinstance(values, list | tuple | deque):
-        bare = {*map(type, values)} <= {float, int, np.float64, np.ndarray}
-        return values if bare else [masked_as_nan(part) for part in values]
+        return values if _is_bare(values) else [masked_as_nan(part) for part in values]
     if hasattr(values, "columns"):
         return values
     if hasattr(values, "dims"):  # xarray, which may wrap a Dask array
@@ -32,6 +32,13 @@ def masked_as_nan(values: Any) -> Any:
     if values.dtype.kind not in "fiubO" or not np.ma.is_masked(values):
         return values.data
     return np.ma.filled(values.astype(float) if values.dtype.kind in "iub" else values, np.nan)
+
+
+def _is_bare(parts: Any) -> bool:
+    """Whether nested lists hold only plain numbers or arrays. One pass a level keeps it quick."""
+    while (kinds := set(map(type, parts))) == {list}:
+        parts = list(chain.from_iterable(parts))
+    return kinds <= {float, int, np.float64, np.ndarray}
 
 
 def in_memory(values: Any, dtype: Any = None) -> Array:

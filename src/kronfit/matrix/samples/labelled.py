@@ -29,8 +29,8 @@ def in_model_calendar(labels: Any) -> bool:
 
 def plain_labels(labels: pd.Index) -> Any:
     """Labels as numbers, times or text: something that can be saved without pickle."""
-    if isinstance(labels, pd.CategoricalIndex):
-        labels = pd.Index(labels.tolist())
+    if isinstance(labels, pd.CategoricalIndex | pd.MultiIndex):
+        labels = pd.Index(labels.tolist(), tupleize_cols=False)
     if labels.inferred_type in ("period", "date") or labels.dtype.kind == "M":
         labels = as_dates(labels)
     if getattr(labels := labels.infer_objects(), "tz", None) is not None:
@@ -43,9 +43,11 @@ def plain_labels(labels: pd.Index) -> Any:
 
 def coded_groups(labels: Any, what: str) -> tuple[Array, Array]:
     """Each sample's code, and the groups in sorted order."""
-    if not isinstance(labels, list | tuple):
-        labels = np.atleast_1d(labels)
-    found = code_labels(labels) if np.asarray(labels, dtype=object).ndim == 1 else None
+    if isinstance(labels, list | tuple):
+        flat = not {*map(type, labels)} & {list, tuple, np.ndarray}
+    else:
+        flat = (labels := np.atleast_1d(labels)).ndim == 1
+    found = code_labels(labels) if flat else None
     if found is None or not len(found.codes) or (found.codes < 0).any():
         raise InputError(f"{what} needs one label for each sample, with none missing.")
     return found.codes, plain_labels(found.levels)
