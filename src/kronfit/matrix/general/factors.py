@@ -156,8 +156,10 @@ def first_factor(name: str, axes: Axes, k: int, deviations: Array) -> IdentityFa
 
 
 def positions(axes: Axes, k: int, name: str) -> Array:
-    """The levels as points. An ar1 axis has been through `with_lags`."""
-    return (axes.lags[k].times if name == "ar1" else np.arange(axes.shape[k], dtype=float))[:, None]
+    """The levels as points. An ar1 axis with labels has been through `with_lags`."""
+    if name == "ar1" and axes.labels[k] is not None:
+        return axes.lags[k].times[:, None]
+    return np.arange(axes.shape[k], dtype=float)[:, None]
 
 
 def with_lags(axes: Axes, timed: Iterable[int]) -> Axes:
