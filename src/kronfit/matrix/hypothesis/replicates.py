@@ -12,6 +12,7 @@ import scipy.linalg
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
+from kronfit.linalg.masked import in_memory
 from kronfit.matrix.existence import square_pair
 from kronfit.matrix.existence.judge import judge
 from kronfit.matrix.existence.witness import Evidence, find_dependence
@@ -78,7 +79,8 @@ class Replicates:
         for axis, keep in enumerate(levels):
             values = values[(slice(None),) * (axis + 1) + (keep,)]
             labels.append(self.axes.levels(axis)[keep])
-        axes = replace(self.axes, shape=values.shape[1:], labels=tuple(labels))
+        lags = {k: own._replace(times=own.times[levels[k]]) for k, own in self.axes.lags.items()}
+        axes = replace(self.axes, shape=values.shape[1:], labels=tuple(labels), lags=lags)
         return replace(self, values=values, axes=axes)
 
     def screened(
@@ -164,7 +166,7 @@ def read_data(
         )
     size = math.prod(samples.values.shape)
     require_memory(64.0 * size, "A test on these samples", "Test a subset of the samples.")
-    data = Replicates(np.asarray(samples.values), samples.axes, design)
+    data = Replicates(in_memory(samples.values), samples.axes, design)
     if data.dof < 1:
         raise NoTestError(
             f"The mean uses up all {data.n} of the samples, so nothing is left to test. For one "
