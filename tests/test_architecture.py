@@ -1,6 +1,7 @@
 """Imports point one way, names are not reused, and the public names all resolve."""
 
 import ast
+from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -59,3 +60,9 @@ def test_every_public_name_resolves_and_is_in_the_manual():
         assert getattr(kf, name) is not None
         assert f"kf.{name}" in manual
     assert callable(kf.glmm)
+
+
+def test_no_class_name_is_defined_twice():
+    nodes = [node for tree in TREES.values() for node in tree.body]
+    counts = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in counts.items() if count > 1] == []

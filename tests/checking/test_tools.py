@@ -131,7 +131,7 @@ def test_hurdle_folds_follow_the_users_rows(data, hurdle):
     assert rows["fold"].tolist() == (data.loc[rows.index, "site"] % 2).tolist()
     np.testing.assert_array_equal(rows["observed"], data.loc[rows.index, "catch"])
     held, rest = (data.loc[rows.index[rows["fold"] == k]] for k in (0, 1))
-    alone = kf.glmm(hurdle.parts.positive.formula, rest, "delta_gamma")
+    alone = kf.glmm(hurdle.parts.positive.formula, rest, "delta_gamma", start=hurdle)
     ratio = rows.loc[held.index, "estimate"] / alone.predict(held)["estimate"]
     np.testing.assert_allclose(ratio, 1, atol=5e-3)
     assert 0.85 < result.coverage <= 1

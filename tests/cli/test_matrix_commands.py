@@ -16,7 +16,7 @@ def files(run):
     np.save("y.npy", Y)
     np.save("groups.npy", GROUPS)
     array = xr.DataArray(Y, {"id": range(14), "gene": list("ABCD"), "day": [1, 2, 3]}, name="level")
-    array.transpose("gene", "id", "day").to_netcdf("y.nc", engine="h5netcdf")
+    array.transpose("gene", "id", "day").to_netcdf("y.nc")
     long = array.to_dataframe().reset_index()
     long = long.assign(arm=GROUPS[long["id"]], age=AGE[long["id"]])
     long.sample(frac=1, random_state=0).to_csv("long.csv", index=False)

@@ -357,9 +357,9 @@ def test_outside_the_domain_of_the_link(name, link, eta):
     [
         ("binomial", None, [0, 1], None, [-1, 1]),
         ("betabinomial", "probit", [0, 1, 3], [3, 3, 3], [-1, 0, 1]),
-        ("binomial", "log", [0, 1], None, [-1, 0]),
+        ("binomial", "log", [0, 1], None, [-1, 1]),
         ("zipoisson", None, [0, 1], None, [-1, 0]),
-        ("poisson", "identity", [0, 1], None, [0, 0]),
+        ("poisson", "identity", [0, 1], None, [-1, 0]),
         ("tweedie", "inverse", [0, 1], None, [1, 0]),
         ("gaussian", None, [-1, 0, 1], None, [0, 0, 0]),
         ("gaussian", "log", [-1, 0, 1], None, [-1, -1, 0]),

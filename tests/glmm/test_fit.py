@@ -169,7 +169,7 @@ def test_fixed_parameters_and_warm_starts(fit):
     warm = kf.glmm(USUAL, DATA, "poisson", start=fit)
     assert warm.loglik == pytest.approx(fit.loglik, abs=1e-5)
     assert len(warm.trace) == 1 < len(fit.trace)
-    far = kf.glmm(USUAL, DATA, "poisson", start={"variance": 1e-9, "range": 2.0})
+    far = kf.glmm(USUAL, DATA, "poisson", method=fit.method, start={"variance": 1e-9, "range": 2.0})
     assert far.loglik == pytest.approx(fit.loglik, abs=1e-4)
 
 

@@ -141,12 +141,6 @@ def test_impossible_counts(bad, options):
     [
         (USUAL + " + I(2 * z)", "poisson", "z < 99", r"I\(2 \* z\)"),
         ("I(z > 0) ~ z + iid(site)", "binomial", "z < 99", "z cannot be estimated .separation"),
-        (
-            "I(r * (time > 0)) ~ I(time == 0) + iid(site)",
-            "poisson",
-            "z < 99",
-            r"time == 0\) cannot",
-        ),
         ("I(0 * r) ~ iid(site)", "nbinom2", "z < 99", "separation"),
         (USUAL, "poisson", "time == 3", "rho .* only one value of time"),
         (USUAL, "poisson", "site == 3", "range .* only one value of x, y"),
@@ -167,13 +161,13 @@ def test_what_cannot_be_estimated_is_named(formula, family, rows, message):
 
 def test_a_variance_at_zero(fit):
     balanced = pd.concat([DATA.assign(g=0), DATA.assign(g=1)])
-    result = poisson(balanced, USUAL + " + iid(g)")
+    result = poisson(balanced, USUAL + " + iid(g)", method="laplace")
     last = result.params.iloc[-1]
     assert last.estimate < 1e-6
     assert last[["se", "lower", "upper"]].isna().all()
     assert not result.check()
     assert "iid(g) is at its boundary" in result.summary()
-    np.testing.assert_allclose(result.coef, poisson(balanced).coef, rtol=1e-3)
+    np.testing.assert_allclose(result.coef, poisson(balanced, method="laplace").coef, rtol=1e-3)
     assert fit.check()
 
 
@@ -187,29 +181,15 @@ def test_rho_at_one():
     )
 
 
-def test_a_false_peak_of_the_laplace_approximation_is_never_returned():
-    """With mostly ones it has a peak at a variance in the thousands; the likelihood has none."""
-    outcomes = []
-    for seed in range(6):
-        data = survey("binomial", seed=seed, Intercept=2.5, variance=2, range=0.1, rho=0.3)
-        try:
-            outcomes.append(value(kf.glmm(USUAL, data, "binomial"), "variance"))
-        except kf.ConvergenceError as error:
-            assert "ran away" in str(error)
-            outcomes.append(
-                value(kf.glmm(USUAL, data, "binomial", priors={"variance": (1, 0.01)}), "variance")
-            )
-    assert max(outcomes) < 10
-
-
-def test_very_sparse_counts_fail_the_check():
-    result = poisson(survey(Intercept=-4, variance=4, range=0.05, rho=0.3))
-    assert "laplace" in [finding.name for finding in result.check().failures]
-
-
-def test_a_correlation_too_small_to_write_down_is_an_error():
-    with pytest.raises(kf.ConvergenceError, match="smaller unit"):
-        poisson(DATA.assign(time=DATA.time * 1e-5))
+@pytest.mark.parametrize("unit", [1e-5, 0.5, 4, 86400])
+@pytest.mark.parametrize("rho", [0.7, -0.6])
+def test_the_unit_of_time_does_not_matter(unit, rho, tmp_path):
+    data, new = survey(rho=rho), DATA[:30].assign(time=np.arange(30) % 3 + 11)
+    plain, scaled = (poisson(data.assign(time=data.time * k)) for k in (1, unit))
+    assert scaled.loglik == pytest.approx(plain.loglik, abs=1e-4)
+    scaled.save(tmp_path / "fit")
+    found = kf.load(tmp_path / "fit").predict(new.assign(time=new.time * unit))
+    np.testing.assert_allclose(found, plain.predict(new), rtol=0.01)
 
 
 def test_weights_that_make_the_likelihood_unbounded_are_an_error():

@@ -46,6 +46,10 @@ CASES += [
     (terms, "poisson", "sparse") for terms in ("leroux(site)", "z:rw1(time):leroux(site) + iid(g)")
 ]
 CASES += [("leroux(site):ar1(time)", "student", "sparse")]
+WALKS = ["rw1(time)", "icar(site):rw1(time) + bym2(site) + rw1(time)", "iid(site):rw1(time)"]
+WALKS += [f"{SPACE_TIME} + icar(site):rw1(time)", "exponential(x, y):rw1(time, anchored=True)"]
+CASES += [(terms, "poisson", solver) for terms in WALKS for solver in ("markov", "dense")]
+CASES += [("rw1(time)", "poisson", "spectral")]
 MAPPED = ["hats(z):ar1(time)", f"{SPACE_TIME} + z:hats(time):iid(kind)"]
 CASES += [(terms, "poisson", solver) for terms in MAPPED for solver in ("markov", "dense")]
 CASES += [(TERMS[-1], "student", "markov")]

@@ -56,7 +56,11 @@ def test_parameterisations():
     assert k.ar1(rho=-0.5).matrix([1, 2, 6], [10])[:, 0] == pytest.approx(
         [-(0.5**9), 0.5**8, 0.5**4]
     )
-    assert k.rw1().matrix([2001, 2002, 2005]).tolist() == [[1, 1, 1], [1, 2, 2], [1, 2, 5]]
+    assert k.rw1(anchored=True).matrix([2001, 2002, 2005]).tolist() == [
+        [1, 1, 1],
+        [1, 2, 2],
+        [1, 2, 5],
+    ]
     assert k.periodic(period=4, length=2).matrix([0], [2, 4])[0] == pytest.approx([np.exp(-0.5), 1])
     assert k.unstructured(sd_2=3, cor_1_2=0.5).matrix([0, 1]) == pytest.approx(
         np.array([[1, 1.5], [1.5, 9]])

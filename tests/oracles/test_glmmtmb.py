@@ -26,7 +26,9 @@ def test_every_family_has_a_stored_fit():
 
 @pytest.mark.parametrize("case", STORED["cases"], ids=label)
 def test_fit_matches_glmmtmb(case):
-    fit = kf.glmm(case["formula"], pd.DataFrame(STORED["data"]), **case["options"])
+    fit = kf.glmm(
+        case["formula"], pd.DataFrame(STORED["data"]), method="laplace", **case["options"]
+    )
     assert fit.loglik == pytest.approx(sum(part["loglik"] for part in case["parts"]), abs=1e-3)
     parts = fit.parts if case["options"]["family"] in HURDLES else [fit]
     for part, stored in zip(parts, case["parts"], strict=True):

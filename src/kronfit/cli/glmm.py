@@ -24,6 +24,7 @@ def glmm(
     neighbours: Annotated[str | None, Parameter(alias="--neighbors")] = None,
     graph: list[str] | None = None,
     matrix: list[str] | None = None,
+    method: Literal["auto", "laplace", "ep"] = "auto",
     reml: Flag = False,
     solver: str = "auto",
     start: str | None = None,
@@ -61,10 +62,12 @@ def glmm(
         A further graph for the formula to refer to, as NAME=FILE. Repeat for more.
     matrix
         A labelled correlation matrix for the formula to refer to, as NAME=FILE. Repeat for more.
+    method
+        Laplace's approximation, expectation propagation, or the first where it is as good.
     reml
         Estimate the covariance by restricted maximum likelihood.
     solver
-        auto, spectral, markov, dense or iterative.
+        auto, spectral, markov, sparse, dense or iterative.
     start
         A saved fit to start from.
     fixed
@@ -107,6 +110,7 @@ def glmm(
             formula if positive is None else formulas,
             table,
             family,
+            method=method,
             reml=reml,
             solver=solver,
             missing=missing,
@@ -124,11 +128,12 @@ def predict(
     new: str | None = None,
     /,
     *,
-    scale: Literal["response", "link"] | None = None,
+    scale: Literal["response", "original", "link"] | None = None,
     interval: Literal["mean", "observation"] | None = None,
     level: float = 0.95,
     exceed: float | None = None,
     term: str | None = None,
+    no_offset: Flag = False,
     total: Flag = False,
     by: str | None = None,
     weights: str | None = None,
@@ -146,7 +151,7 @@ def predict(
     new
         A table with the predictors, sites and times. By default, the fitted rows.
     scale
-        The scale of the predictions (response).
+        The scale of the predictions (response). original undoes a transformation such as log(y).
     interval
         An interval for the mean, or for a new observation (mean).
     level
@@ -155,6 +160,8 @@ def predict(
         Add the probability of exceeding this value.
     term
         Give only this random term's contribution: its label, or its number from 0.
+    no_offset
+        Leave the offset out, which gives rates or relative risks.
     total
         Add the predictions up, with an interval for the sum.
     by
@@ -163,18 +170,20 @@ def predict(
         In totals, weigh each row by this column, such as the area of a cell.
     """
     summed = total or by is not None or weights is not None
-    details = given(scale=scale, interval=interval, exceed=exceed, term=term and options.axis(term))
+    details = given(interval=interval, exceed=exceed, term=term and options.axis(term))
     if summed and details:
-        raise InputError("--scale, --interval, --exceed and --term do not apply to totals.")
+        raise InputError("--interval, --exceed and --term do not apply to totals.")
     options.check_outputs([fit, new], out=out)
     model = load_glmm(fit, "Prediction")
-    keys = split(by)
-    table, source = (None, None) if new is None else _new_rows(model, files, new, keys, weights)
+    keys, common = split(by), {"scale": scale, "offset": not no_offset, "level": level}
+    table, source = (
+        (None, None) if new is None else _new_rows(model, files, new, keys, weights, not no_offset)
+    )
     with stopping_at_once():
         if summed:
-            result = model.total(table, level=level, **given(by=keys or None, weights=weights))
+            result = model.total(table, **common, **given(by=keys or None, weights=weights))
         else:
-            result = model.predict(table, level=level, rng=seed, **details)
+            result = model.predict(table, rng=seed, **common, **details)
     if summed:
         return show_table(result.reset_index(drop=by is None), out, json, "totals")
     typed = json or (out or "").lower().endswith((".xlsx", ".parquet"))
@@ -183,7 +192,7 @@ def predict(
 
 
 def _new_rows(
-    model: Any, files: Files, path: str, keys: list[str], weights: str | None
+    model: Any, files: Files, path: str, keys: list[str], weights: str | None, offset: bool
 ) -> tuple[Any, Any]:
     """The columns that the prediction uses, read as they were in the fit; and the file."""
     from kronfit.data.readings import Reading
@@ -192,7 +201,9 @@ def _new_rows(
     design, fitted = model.primary.design, fitted_readings(model)
     uses = dict.fromkeys(keys, Reading("label"))
     uses |= {
-        name: fitted[name] for needs in model.each(lambda fit: fit.design.needs()) for name in needs
+        name: fitted[name]
+        for needs in model.each(lambda fit: fit.design.needs(offset=offset))
+        for name in needs
     }
     if weights is not None:
         uses[weights] = fitted.get(weights, Reading("number"))

@@ -89,6 +89,9 @@ def find_labels(wanted: pd.Index, known: pd.Index) -> Array:
     differs only in how it is stored, provided that there is just one: "01001" finds 1001, and
     "2020-01" finds that month. Two texts are never compared as decimals: "1.10" is not "1.1".
     """
+    if getattr(wanted, "tz", None) and getattr(known, "tz", None):
+        # Python finds the repeated hour at the end of summer time only within one zone.
+        wanted = wanted.tz_convert(known.tz)
     exact = {label: i for i, label in enumerate(known.tolist())}
     labels = wanted.tolist()
     found = np.array([exact.get(label, -1) for label in labels], dtype=np.intp)

@@ -146,6 +146,11 @@ def usual_gap(times: Array) -> float:
     return float(f"{gaps[alike].mean():.9g}")
 
 
+def is_workable(gap: float) -> bool:
+    """Whether a correlation over one unit of time can stand for one over this gap, unrounded."""
+    return 0.01 <= gap <= 1e6
+
+
 def in_steps(times: Array, origin: float, step: float) -> Array:
     """Steps since `origin`. Those that are whole but for rounding are made whole."""
     steps = (times - origin) / step

@@ -69,6 +69,11 @@ class Kernel(ABC):
         """The kernel that the same formula meant in fits of that saved format."""
         return self
 
+    def alternating(self, points: Array) -> "Kernel | None":
+        """The kernel with a correlation that changes sign from step to step, if it can have one
+        on these points but does not already allow it."""
+        return None
+
     def bind(self, points: Array) -> Self:
         """The kernel as it is fitted to these points, and then kept for prediction."""
         return self

@@ -79,6 +79,20 @@ class Decay:
 
 
 @dataclass(frozen=True)
+class Alternation:
+    """The same for a correlation that is negative."""
+
+    def natural(self, x: float) -> float:
+        return -Decay().natural(-x)
+
+    def working(self, value: float) -> float:
+        return -Decay().working(-value)
+
+    def slope(self, x: float) -> float:
+        return Decay().slope(-x)
+
+
+@dataclass(frozen=True)
 class Parameter:
     """`start`, `low` and `high` are natural values; the search stays within the last two.
 

@@ -8,8 +8,12 @@ import numpy as np
 from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.errors import InputError
-from kronfit.kernels.base import Decaying, Stationary, Values
-from kronfit.kernels.parameter import Between, Decay, Parameter, Positive
+from kronfit.kernels.base import Chain, Decaying, Kernel, Stationary, Values
+from kronfit.kernels.parameter import Alternation, Between, Decay, Parameter, Positive
+
+
+def _whole(steps: Array) -> Array:
+    return np.abs(steps - np.round(steps)) < 1e-6
 
 
 def _allows_negative(points: Array) -> bool:
@@ -24,6 +28,11 @@ class AR1(Decaying):
     name = "ar1"
     domain = "time"
     bounds = {"rho": (-1.0, 1.0)}  # noqa: RUF012
+
+    def alternating(self, points: Array) -> Kernel | None:
+        gaps = np.diff(points[:, 0])
+        even = len(gaps) and _whole(gaps / gaps.min()).all()
+        return AlternatingAR1(gaps.min()) if even and not _allows_negative(points) else None
 
     def parameters(self, points: Array) -> list[Parameter]:
         gaps = np.diff(points[:, 0]) if len(points) > 1 else np.ones(1)
@@ -49,6 +58,36 @@ class AR1(Decaying):
         if abs(values["rho"]) < 1e-20 and geometry.min(where=geometry > 0, initial=1) >= 1:
             return (geometry == 1).astype(float)
         return geometry * matrix / values["rho"]
+
+
+class AlternatingAR1(AR1):
+    """|rho|^lag, with a sign that changes at each `step`. Times off those steps are independent."""
+
+    def __init__(self, step: float) -> None:
+        super().__init__()
+        self.step = float(step)
+
+    def parameters(self, points: Array) -> list[Parameter]:
+        start, low, high = (-(r ** (1 / self.step)) for r in (0.3, 1 - 1e-7, 1e-11))
+        return [Parameter("rho", Alternation(), start, max(low, 1e-15 - 1), min(high, -1e-300))]
+
+    def evaluate(self, geometry: Any, values: Values) -> Array:
+        steps = geometry / self.step
+        sign = _whole(steps) * (1 - 2 * (np.round(steps) % 2))
+        return sign * super().evaluate(geometry, {"rho": -values["rho"]})
+
+    def derivative(self, geometry: Any, values: Values, name: str, matrix: Array) -> Array:
+        return geometry * matrix / values["rho"]
+
+    def chain(self, points: Array, values: Values) -> Chain | None:
+        return (
+            super().chain(points, values)
+            if _whole(np.diff(points[:, 0]) / self.step).all()
+            else None
+        )
+
+    def describe(self, values: Values) -> list[str]:
+        return [f"the correlation is {-(abs(values['rho']) ** self.step):.3g} at lag {self.step:g}"]
 
 
 class Periodic(Stationary):

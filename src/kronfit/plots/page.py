@@ -16,6 +16,7 @@ from kronfit.plots.kinds import draw, kinds_for
 from kronfit.plots.layout import NothingToDraw
 from kronfit.spacetime.results.fit import Fit
 from kronfit.spacetime.results.result import Result
+from kronfit.spacetime.results.summary import how_fitted
 
 _DPI = 130
 _STYLE = """
@@ -84,6 +85,7 @@ def _glmm(fit: Result) -> Iterator[_Markup]:
         )
     if fit.primary.part:
         yield _tag("p", f"A hurdle model: log-likelihood {fit.loglik:.3f}, AIC {fit.aic:.1f}.")
+        yield from (_tag("p", f.message) for f in fit.check() if f.name == "calibration")
     for section in fit.each(_part):
         yield from section
     yield _tag("h2", "Fitted values and residuals")
@@ -98,15 +100,13 @@ def _part(fit: Fit) -> Iterator[_Markup]:
     error = f" (Monte Carlo error {fit.loglik_error:.2g})" if fit.loglik_error else ""
     facts = {
         "family": f"{fit.family.name}, {fit.family.link} link",
-        "method": "REML" if fit.reml else "maximum likelihood",
+        "method": how_fitted(fit),
         "rows": f"{fit.n_obs:,}",
         "solver": fit.solver
         + "".join(f"; {len(k):,} knots" for k in fit.model.knots.values() if k is not None),
         "log-likelihood": f"{fit.loglik:.3f}{error}",
         "AIC": f"{fit.aic:.1f}",
     }
-    if fit.model.parameters.priors:
-        facts["method"] += " with priors"
     yield _table(list(facts), [list(facts.values())])
     yield from (_tag("p", note) for note in fit.design.notes)
     yield _tag("h3", "Coefficients, with 95% intervals")

@@ -151,9 +151,8 @@ def positions_in(known: Array, labels: Array, what: str, in_utc: bool) -> Array:
     index, wanted = pd.Index(known), pd.Index(labels)
     if not index.is_unique:
         raise InputError(f"{what} cannot be matched, because the fit has repeated labels.")
-    if getattr(wanted, "tz", None) and (getattr(index, "tz", None) or in_utc):
-        # Python finds the repeated hour at the end of summer time only within one zone.
-        wanted = wanted.tz_convert(getattr(index, "tz", None))
+    if in_utc and getattr(wanted, "tz", None) and not getattr(index, "tz", None):
+        wanted = wanted.tz_convert(None)
     found = find_labels(wanted, index)
     if (found < 0).any():
         unknown = label_text(wanted[found < 0][0])

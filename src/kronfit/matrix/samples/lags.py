@@ -8,14 +8,12 @@ import pandas as pd
 
 from kronfit.arrays import Array
 from kronfit.data.numbers import Unreadable
-from kronfit.data.times import has_weeks, in_steps, learn_clock, usual_gap
+from kronfit.data.times import has_weeks, in_steps, is_workable, learn_clock, usual_gap
 from kronfit.errors import InputError
 from kronfit.matrix.samples.chunked import Axes, Lags
 from kronfit.text import listed
 
 _MOST_STEPS = 30  # in the usual gap; a finer common step is only the precision of the labels
-# Outside these gaps, a correlation over one unit of time rounds to 0 or to 1.
-_WORKABLE_GAPS = (0.01, 1e6)
 
 
 def read_lags(axes: Axes, k: int) -> Lags:
@@ -35,7 +33,7 @@ def _step(times: Array) -> float:
     for parts in range(1, _MOST_STEPS + 1):
         if not (in_steps(times, times.min(), gap / parts) % 1).any():
             return gap / parts
-    return 1.0 if _WORKABLE_GAPS[0] <= gap <= _WORKABLE_GAPS[1] else gap
+    return 1.0 if is_workable(gap) else gap
 
 
 def _times(axes: Axes, k: int) -> tuple[Array, str]:

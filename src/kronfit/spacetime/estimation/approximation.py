@@ -250,6 +250,8 @@ class Approximation(ABC):
 
 
 def _shift(x: Array, near: Evaluation) -> Array:
+    if np.array_equal(x, near.x):  # which needs no tangents
+        return np.zeros_like(near.eta)
     return matmul((x - near.x)[None], near.tangent)[0]
 
 

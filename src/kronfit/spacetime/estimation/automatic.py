@@ -5,7 +5,10 @@ search by it is abandoned as soon as that fails, or its posterior turns skewed, 
 peaks lie that way.
 """
 
+from typing import NamedTuple
+
 import numpy as np
+from scipy.linalg import block_diag
 
 from kronfit.arrays import Array
 from kronfit.spacetime.estimation.approximation import Evaluation
@@ -34,19 +37,29 @@ def propagated(model: Model, point: Evaluation, reml: bool) -> Evaluation:
     return objective.evaluate(point.x, point, max(3e-3, objective.settled), point.rough)
 
 
-def movement(model: Model, x: Array, step: Array, covariance: Array) -> tuple[Array, Array]:
-    """What a step from x does to each coefficient and free parameter: in standard errors, and as a
-    share of the value. Under REML, x may lack the coefficients."""
-    parameters, p = model.parameters, len(x) - len(model.parameters.free)
-    values, jacobian = (
-        parameters.natural(x)[parameters.free],
-        np.diag(np.r_[[0] * p, parameters.slopes(x)])[p:],
-    )
-    if p:
-        by_beta = np.pad(model.coefficients.jacobian, [(0, 0), (0, len(x) - p)])
-        values, jacobian = np.r_[model.coefficients.beta(x), values], np.vstack([by_beta, jacobian])
+class Movement(NamedTuple):
+    """For each coefficient and then each free parameter: in standard errors, and as a share."""
+
+    in_errors: Array
+    share: Array
+
+
+def movement(model: Model, here: Evaluation, there: Evaluation, covariance: Array) -> Movement:
+    """How the estimates would move if the objective `here` gave way to that `there`, at the same x.
+
+    It is one Newton step. Under REML the coefficients, which x lacks, differ directly too.
+    """
+    parameters, coefficients = model.parameters, model.coefficients
+    x, step = here.x, covariance @ (there.gradient - here.gradient)
+    if here.coefficients and there.coefficients:
+        b, slopes, given = here.coefficients
+        x, step = np.r_[b, x], np.r_[there.coefficients[0] - b + step @ slopes, step]
+        covariance = block_diag(given, covariance)
+    jacobian = block_diag(coefficients.jacobian, np.diag(parameters.slopes(x)))
+    values = np.r_[coefficients.beta(x), parameters.natural(x)[parameters.free]]
     change, se = np.abs(jacobian @ step), np.sqrt(np.abs((jacobian @ covariance * jacobian).sum(1)))
-    return change / np.maximum(se, 1e-300), change / np.maximum(np.abs(values), 1e-300)
+    in_errors = np.divide(change, se, out=np.zeros_like(se), where=se > 0)
+    return Movement(in_errors, change / (np.abs(values) + 1e-100))
 
 
 class Vetting:
@@ -55,7 +68,7 @@ class Vetting:
     def __init__(self, model: Model, settings: Settings) -> None:
         self._model, self._settings = model, settings
         self._sound: Evaluation | None = None
-        self._tested: tuple[Evaluation, Array] | None = None
+        self._tested: tuple[Evaluation, Evaluation] | None = None
 
     def watch(self, step: Step, point: Evaluation) -> None:
         if point.skewness > SKEWED:
@@ -68,9 +81,7 @@ class Vetting:
     def confirm(self, point: Evaluation, covariance: Array) -> None:
         model, free = self._model, len(self._model.parameters.free)
         if self._tested is None or (np.abs(self._tested[0].x - point.x)[::-1][:free] > STALE).any():
-            other = propagated(model, point, model.options.reml)
-            self._tested = other, other.gradient - point.gradient
-        other, bias = self._tested
-        in_errors, share = movement(model, point.x, covariance @ bias, covariance)
+            self._tested = point, propagated(model, point, model.options.reml)
+        in_errors, share = movement(model, *self._tested, covariance)
         if ((in_errors > HARDLY[0]) & (share > HARDLY[1])).any():
-            raise LaplaceInDoubt(other)
+            raise LaplaceInDoubt(self._tested[1])

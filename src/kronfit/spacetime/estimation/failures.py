@@ -30,7 +30,7 @@ def no_convergence(
     simpler = ["drop a random term"] * bool(model.grids) + ["hold a parameter fixed"] * bool(values)
     advice = "The data probably cannot support this model. "
     advice += remedies(parameters, parameters.free, *simpler or ["use fewer predictors"])
-    if method == "laplace" and not model.exact:
+    if method == "laplace" and not model.exact and stalled.bound is None:
         advice = (
             f"Laplace's method fails where single rows say little: try {option('method', 'auto')}."
         )

@@ -37,6 +37,8 @@ class Options:
     knots: Mapping[str, Array | None] = field(default_factory=dict)
     seed: int = 0
     method: str = "auto"
+    #: The axes, by `axis_key`, whose correlation changes sign at each step.
+    alternating: Sequence[str] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +95,14 @@ def build_model(
     with threads_for(rows.X.size**0.5 / 4), np.errstate(all="ignore"):
         coefficients, limits, start = _fixed_effects(design, rows, family, weights, options)
     parameters = Parameters(
-        design, rows, family, start.parameters, start.variance, options.fixed, options.priors
+        design,
+        rows,
+        family,
+        start.parameters,
+        start.variance,
+        options.fixed,
+        options.priors,
+        options.alternating,
     )
     refuse_single_levels(parameters, design.terms)
     columns = len(coefficients.columns) + len(parameters.free) + 4

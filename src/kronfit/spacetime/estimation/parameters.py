@@ -4,7 +4,7 @@ theta holds every covariance and family parameter on its natural scale, and a sl
 in it. The search's vector x ends with the free part of theta on its working scale.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +26,10 @@ def key_text(key: Any) -> str:
     return ".".join(map(str, key)) if isinstance(key, tuple) else str(key)
 
 
+def axis_key(term: Term, j: int) -> str:
+    return f"{term.label}[{j}]"
+
+
 class Parameters(Sequence[Parameter]):
     """By slot, with the `grids` whose covariances they set.
 
@@ -41,8 +45,9 @@ class Parameters(Sequence[Parameter]):
         variance: float,
         fixed: Mapping[str, float],
         priors: Mapping[str, Any],
+        alternating: Collection[str] = (),
     ) -> None:
-        self._design = design
+        self._design, self._alternating = design, alternating
         self._all: list[Parameter] = []
         self.owners: list[str] = []
         self.held: dict[int, float] = {}
@@ -79,6 +84,9 @@ class Parameters(Sequence[Parameter]):
             a.kernel.in_version(self._design.version).bind(points)
             for a, points in zip(term.axes, rows.points, strict=True)
         ]
+        for j, axis in enumerate(term.axes):
+            if axis_key(term, j) in self._alternating:
+                kernels[j] = kernels[j].alternating(rows.points[j]) or axis.kernel
         names = [name for kernel in kernels for name in kernel.bounds]
         dimensions = []
         for j, (axis, kernel, points) in enumerate(

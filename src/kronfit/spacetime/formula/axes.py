@@ -15,7 +15,14 @@ from kronfit.data.calendars import UNITS
 from kronfit.data.dates import WEEKS
 from kronfit.data.labels import find_labels, lookalikes
 from kronfit.data.table import DataNote
-from kronfit.data.times import check_not_packed, has_weeks, in_steps, learn_clock, usual_gap
+from kronfit.data.times import (
+    check_not_packed,
+    has_weeks,
+    in_steps,
+    is_workable,
+    learn_clock,
+    usual_gap,
+)
 from kronfit.errors import InputError
 from kronfit.kernels import Kernel
 from kronfit.spacetime.formula.expansion import names_in
@@ -25,8 +32,6 @@ from kronfit.text import listed
 
 EARTH_RADIUS = 6371.0088  # the mean radius, in km
 FAR = 10  # new sites this many times the fitted extent away are in other units
-# Outside these gaps, a correlation over one unit of time rounds to 0 or to 1.
-_WORKABLE_GAPS = (0.01, 1e6)
 
 _LONGITUDE = {"lon", "long", "lng", "longitude", "lons", "longitudes", "londd", "longdd", "xlong"}
 _LATITUDE = {"lat", "latitude", "lats", "latitudes", "latdd", "xlat"}
@@ -69,7 +74,7 @@ class Axis(ABC):
         free = kernel.domain == "time" and "rho" in kernel.bounds and "rho" not in kernel.fixed
         if free and not evaluator.table.new and evaluator.learnt.version > 1:
             gap = usual_gap(times)
-            if not _WORKABLE_GAPS[0] <= gap <= _WORKABLE_GAPS[1]:
+            if not is_workable(gap):
                 self._steps, self._own_unit, self.unit = (times.min(), gap), self.unit, "step"
         return times if self._steps is None else in_steps(times, *self._steps)
 

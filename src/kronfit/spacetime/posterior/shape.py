@@ -24,12 +24,13 @@ def shape_shifts(
     """For each fitted row."""
     family, values, moved = problem.model.family, problem.values, eta
     wanted, sd = average(lambda inside, _: [family.mean(inside, values)])[0], np.sqrt(variance)
+    first = wanted - family.expected(eta, variance, values)
     for _ in range(NEWTON_STEPS):
         gap = wanted - family.expected(moved, variance, values)
         step = np.nan_to_num(gap / family.expected_slope(moved, variance, values))
         moved = moved + np.clip(step, -sd / 2, sd / 2)
     return np.where(
-        np.abs(wanted - family.expected(moved, variance, values)) <= np.abs(gap), moved - eta, 0.0
+        np.abs(wanted - family.expected(moved, variance, values)) <= np.abs(first), moved - eta, 0.0
     )
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from kronfit.arrays import Array
 from kronfit.kernels.radial import extent, spacing
 from kronfit.linalg.blas import threads_for
+from kronfit.spacetime.estimation.approximation import Evaluation
 from kronfit.spacetime.estimation.automatic import BROKEN, movement, propagated
 from kronfit.spacetime.estimation.failures import remedies
 from kronfit.spacetime.estimation.model import build_model
@@ -66,17 +66,16 @@ def _separation(fit: Estimates) -> Iterator[str]:
         yield f"No row is left to estimate {unknown}, so predictions that depend on it are empty."
 
 
-def _most_moved(fit: Estimates, bias: Array, share: float = 0.0) -> tuple[str, float]:
-    """The estimate that a Newton step on this gradient moves most, of those that move by `share`
-    of their size, and by how many standard errors."""
-    model, root = fit.model, fit.optimum.root
-    in_errors, shares = movement(model, fit.optimum.x, root @ (root.T @ bias), root @ root.T)
-    names = [
-        *fit.design.columns[: len(in_errors) - len(model.parameters.free)],
-        *map(model.parameters.name, model.parameters.free),
-    ]
+def _most_moved(
+    fit: Estimates, here: Evaluation, there: Evaluation, share: float = 0.0
+) -> tuple[str, float]:
+    """The estimate that moves most between two objectives, of those that move by `share` of their
+    size, and by how many standard errors."""
+    parameters, root = fit.model.parameters, fit.optimum.root[len(fit.optimum.x) - len(here.x) :]
+    in_errors, shares = movement(fit.model, here, there, root @ root.T)
     moved = np.r_[in_errors * (shares > share), 0.0]
-    return [*names, "none"][moved.argmax()], float(moved.max())
+    names = [*fit.design.columns, *map(parameters.name, parameters.free), "none"]
+    return names[moved.argmax()], float(moved.max())
 
 
 def _laplace(fit: Estimates) -> Finding:
@@ -88,11 +87,11 @@ def _laplace(fit: Estimates) -> Finding:
         if point.skewness > BROKEN:
             raise Undefined
         with threads_for(fit.model.solver.order):
-            bias = propagated(fit.model, point, fit.reml).gradient - point.gradient
+            other = propagated(fit.model, point, fit.reml)
     except Undefined:
         message = "The posterior is far from normal, so these estimates may be far from those of"
         return Finding("laplace", False, f"{message} expectation propagation.{advice}")
-    name, shift = _most_moved(fit, np.pad(bias, (len(fit.optimum.x) - len(bias), 0)), LAPLACE_SHARE)
+    name, shift = _most_moved(fit, point, other, LAPLACE_SHARE)
     if shift < LAPLACE_SHIFT:
         return Finding("laplace", True, "Expectation propagation would give the same estimates.")
     message = f"Expectation propagation would move {name} by {shift:.2g} standard errors."
@@ -196,7 +195,7 @@ def _knots(fit: Estimates) -> Finding:
         return Finding(
             "knots", False, f"With {' and '.join(phrases)} the model has no mode. Raise knots=."
         )
-    name, shift = _most_moved(fit, point.gradient - (fit.latent.point.gradient if fit.reml else 0))
+    name, shift = _most_moved(fit, fit.latent.point, point)
     fine = shift < KNOT_SHIFT
     return Finding(
         "knots",

@@ -1,8 +1,8 @@
 """The estimates of one model, as tables."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral
 from typing import Any, Self
 
@@ -18,14 +18,11 @@ from kronfit.limits import require_memory
 from kronfit.linalg.blas import threads_for
 from kronfit.linalg.kronecker import Kronecker
 from kronfit.spacetime.estimation.approximation import Evaluation, Guess
-from kronfit.spacetime.estimation.failures import Confounded
+from kronfit.spacetime.estimation.estimate import estimate
 from kronfit.spacetime.estimation.model import Model, build_model
 from kronfit.spacetime.estimation.optimum import Optimum, approximation
-from kronfit.spacetime.estimation.restarts import best_optimum
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.posterior.latent import Latent
-
-ABSORBED = 1e-7  # of its start: a residual variance that a term has taken over
 
 
 def z_value(level: float) -> float:
@@ -175,30 +172,15 @@ class Estimates:
         cls, model: Model, start: Any = None, errors: bool = True, part: str | None = None
     ) -> Self:
         """Fit from earlier estimates or named values, if any, with standard `errors` or none."""
-        warm = None if start is None else _warm_start(model, start)
-        try:
-            return cls(model, best_optimum(model, warm, errors), part)
-        except Confounded as tie:
-            if not (fixed := _absorbing(model, tie.slots)):
-                raise
-        options = replace(model.options, fixed={**model.options.fixed, **fixed})
-        return cls.of(
-            build_model(model.design, model.rows, model.family, options), start, errors, part
-        )
+        return cls(*estimate(model, partial(_warm_start, start=start), errors), part)
 
 
-def _absorbing(model: Model, tied: Sequence[int]) -> dict[str, float]:
-    """The residual variance, held at next to nothing, if an unstructured term has room for it."""
-    parameters = model.parameters
-    residual = parameters.family_slots.get("dispersion")
-    saturated = [g for g in model.grids if any(d.factor.kernel.saturated for d in g.dimensions)]
-    if residual is None or residual not in tied or not any(grid.slot in tied for grid in saturated):
-        return {}
-    return {parameters.name(residual): ABSORBED * parameters[residual].start}
-
-
-def _warm_start(model: Model, start: Estimates | Mapping[str, float]) -> tuple[Array, Guess]:
+def _warm_start(
+    model: Model, start: Estimates | Mapping[str, float] | None
+) -> tuple[Array, Guess] | None:
     """The x, and if the response is the same the eta, that an earlier fit or named values give."""
+    if start is None:
+        return None
     parameters = model.parameters
     theta = [p.start for p in parameters]
     if not isinstance(start, Estimates):

@@ -58,7 +58,7 @@ class Fit(Estimates, Result):
 
     @cached_property
     def _checks(self) -> Checks:
-        own = [] if self.part else [self.loo().finding(self.family_name)]
+        own = [] if self.part else self._calibration()
         return Checks([*check(self), *own])
 
     def check(self) -> Checks:

@@ -96,13 +96,13 @@ class HurdleFit(Result):
 
     def check(self) -> Checks:
         own = [f._replace(name=f"{fit.part} {f.name}") for fit in self.parts for f in fit.check()]
-        return Checks([*own, self.loo().finding(self.family_name)])
+        return Checks([*own, *self._calibration()])
 
     def summary(self) -> Text:
         figures = f"log-likelihood {self.loglik:.3f}; AIC {self.aic:.1f}"
         lines = [f"Hurdle model {self.family_name}: {figures}"]
         lines += [f"Part: {fit.part}\n{fit.summary()}" for fit in self.parts]
-        return Text("\n\n".join(lines + wrapped([], Checks(self.check()[-1:]))))
+        return Text("\n\n".join(lines + wrapped([], Checks(self._calibration()))))
 
     def to_dict(self) -> dict[str, Any]:
         parts = {part: fit.to_dict() for part, fit in self.parts._asdict().items()}

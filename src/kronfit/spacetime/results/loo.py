@@ -55,6 +55,7 @@ class LeaveOneOut:
         ratio, errors = self.calibration, self._estimate - self._observed
         if np.isnan(ratio):
             return Finding("calibration", True, "The response has no total to be compared with.")
+        errors = np.clip(errors, -1e100, 1e100)
         z = abs(self._weights @ errors) / np.sqrt(self._weights @ errors**2 + 1e-300)
         message = f"Left-out predictions add up to {ratio:.2f} times the observed total."
         if abs(ratio - 1) < MISCALIBRATED[0] or z < MISCALIBRATED[1]:

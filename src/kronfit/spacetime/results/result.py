@@ -17,11 +17,11 @@ from kronfit.errors import FitWarning, InputError, NotEstimableError
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.formula.design import Design
 from kronfit.spacetime.formula.groups import read_grouping
-from kronfit.spacetime.posterior.cavity import leave_one_out
+from kronfit.spacetime.posterior.cavity import leave_one_out, needs_draws
 from kronfit.spacetime.posterior.latent import Moments
 from kronfit.spacetime.posterior.scores import Forecast
 from kronfit.spacetime.results.estimates import Estimates
-from kronfit.spacetime.results.findings import Checks
+from kronfit.spacetime.results.findings import Checks, Finding
 from kronfit.spacetime.results.loo import LeaveOneOut
 from kronfit.spacetime.results.original import Transformation
 from kronfit.spacetime.results.predict import linear_table, response_table
@@ -33,6 +33,7 @@ from kronfit.text import option
 
 T = TypeVar("T")
 SCALES = "response", "original", "link"
+MOST_ROWS_DRAWN = 30_000
 
 
 class Result(ABC):
@@ -256,6 +257,12 @@ class Result(ABC):
         """Each fitted row as the others predict it, with no refit: elpd, se, calibration, rows."""
         return self._loo
 
+    def _calibration(self) -> list[Finding]:
+        """The finding, unless it would take many solves of a very large model."""
+        if self.n_obs > MOST_ROWS_DRAWN and any(needs_draws(fit.latent) for fit in self._factors):
+            return []
+        return [self.loo().finding(self.family_name)]
+
     @cached_property
     def _loo(self) -> LeaveOneOut:
         at, y = self._at(None), self.observed
@@ -289,7 +296,13 @@ class Result(ABC):
         if not all(mask.any() for mask in masks):
             raise NotEstimableError("No rows are left.")
         pairs = zip(self._factors, masks, strict=True)
-        refits = [fit.refit(fit.rows.take(np.flatnonzero(mask))) for fit, mask in pairs]
+        refits = [
+            fit.refit(
+                fit.rows.take(np.flatnonzero(mask)),
+                method="auto" if fit.optimum.vetted else fit.optimum.method,
+            )
+            for fit, mask in pairs
+        ]
         at = Predictor(refits, [rows.take(held) for rows in self._at(None).rows], pd.Index(held))
         if np.isnan(at.known(np.ones(len(held)))).any():
             raise NotEstimableError("These rows cannot tell all the coefficients apart.")

@@ -37,6 +37,7 @@ def to_state(fit: Fit | HurdleFit) -> dict[str, Any]:
         "knots": dict(model.knots),
         "seed": model.options.seed,
         "method": model.options.method,
+        "alternating": list(model.options.alternating),
         "method_used": optimum.method,
         "vetted": optimum.vetted,
         "sites": optimum.sites,
@@ -76,7 +77,11 @@ def _migrated(state: Mapping[str, Any]) -> Mapping[str, Any]:
     meanings: anchored walks, finite coefficients, and intervals of the first order."""
     if "reading_version" in state:
         return state
-    return {**state, "method": "laplace", "method_used": "laplace", "vetted": False, "sites": None}
+    return {
+        **state,
+        **dict.fromkeys(["method", "method_used"], "laplace"),
+        **{"vetted": False, "sites": None, "alternating": []},
+    }
 
 
 def _restore(state: Mapping[str, Any], objects: Any) -> Fit:
@@ -86,7 +91,10 @@ def _restore(state: Mapping[str, Any], objects: Any) -> Fit:
     # Answers come from the solver that made the fit. A refit chooses anew, unless it was forced.
     options = Options(
         solver=state["solver"] if state.get("forced") else "auto",
-        **{name: state[name] for name in ("reml", "fixed", "priors", "knots", "seed", "method")},
+        **{
+            name: state[name]
+            for name in ("reml", "fixed", "priors", "knots", "seed", "method", "alternating")
+        },
     )
     model = build_model(design, rows_of(part, design, rows), family, options, state["solver"])
 

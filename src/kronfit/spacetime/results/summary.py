@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from kronfit.spacetime.results.estimates import ABSORBED, Estimates
+from kronfit.spacetime.estimation.estimate import ABSORBED
+from kronfit.spacetime.results.estimates import Estimates
 from kronfit.spacetime.results.findings import Checks
 from kronfit.text import listed
 
@@ -21,16 +22,21 @@ class Text(str):
         return str(self)
 
 
-def summarise(fit: Estimates, params: pd.DataFrame, checks: Checks) -> Text:
-    model, loglik, noise = fit.model, fit.optimum.loglik, fit.optimum.error
+def how_fitted(fit: Estimates) -> str:
+    model = fit.model
     method = "REML" if fit.reml else "maximum likelihood"
     method += " with priors" * bool(model.parameters.priors)
     if not model.exact:
         method += METHODS[fit.optimum.method] + ", as good here as EP" * fit.optimum.vetted
+    return method
+
+
+def summarise(fit: Estimates, params: pd.DataFrame, checks: Checks) -> Text:
+    model, loglik, noise = fit.model, fit.optimum.loglik, fit.optimum.error
     error = f" (Monte Carlo error {noise:.2g})" if noise else ""
     lines = [
         fit.formula,
-        f"Family {fit.family.name}, {fit.family.link} link; {method}",
+        f"Family {fit.family.name}, {fit.family.link} link; {how_fitted(fit)}",
         f"{model.n:,} rows; solver {fit.solver}",
         f"Log-likelihood {loglik:.3f}{error}; AIC {2 * (fit.n_estimated - loglik):.1f}",
     ]

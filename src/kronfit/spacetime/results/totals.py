@@ -18,9 +18,7 @@ from kronfit.spacetime.posterior.sums import curved_variances, error_effects, li
 from kronfit.spacetime.results.estimates import interval_table, z_value
 from kronfit.spacetime.results.predictor import Predictor
 
-UNINFORMED = (
-    0.75  # the share of its prior variance that is left in a row that the data hardly inform
-)
+UNINFORMED = 0.5  # the share of its prior variance that a row keeps if the data hardly inform it
 
 
 class Variances(NamedTuple):
@@ -70,21 +68,23 @@ def _variances(
     if first_order:
         return Variances(linear, 0 * linear, (effects**2).sum(axis=1))
 
+    step = 0.01 * np.sqrt(eta.latent)
+    with np.errstate(all="ignore"):
+        above, below = (law.expected_slope(eta.mean + h, eta.latent, values) for h in (step, -step))
+        bend = np.nan_to_num((above - below) / (2 * step * slope), posinf=0.0, neginf=0.0)
     # Parameters also move the mean through eta's variance, or directly, as zero inflation does.
-    def mean(variance: Array, x: Array = latent.x) -> Array:
-        return law.expected(eta.mean, variance, parameters.family_values(parameters.natural(x)))
-
-    base = mean(eta.latent)
-    by_variance = (mean(eta.latent * (1 + STEP)) - base) / (STEP * eta.latent + 1e-300)
-    changes = {j: by_variance * own for j, own in latent.variance_slopes(eta.latent, prior).items()}
+    changes = {
+        j: slope * bend / 2 * own for j, own in latent.variance_slopes(eta.latent, prior).items()
+    }
     for j in parameters.positions(parameters.family_slots.values()):
-        changes[j] = (mean(eta.latent, latent.x + STEP * np.eye(len(latent.x))[j]) - base) / STEP
+        moved = parameters.family_values(
+            parameters.natural(latent.x + STEP * np.eye(len(latent.x))[j])
+        )
+        ahead, here = (law.expected(eta.mean, eta.latent, own) for own in (moved, values))
+        changes[j] = (ahead - here) / STEP
     for j, change in changes.items():
         effects += np.outer(np.bincount(group, amounts * change), fit.optimum.root[j])
-    bend = np.divide(2 * by_variance, slope, out=np.zeros_like(slope), where=slope != 0)
-    curved = 0 * linear
-    if np.isfinite(at.laws[k].edges).all() or at.undone:
-        curved = curved_variances(latent, rows, group, amounts * slope, bend, eta.latent)
+    curved = curved_variances(latent, rows, group, amounts * slope, bend, eta.latent)
     weights = np.abs(amounts * slope) + 1e-300
     widening = np.bincount(group, weights * latent.widening(eta.latent, prior)) / np.bincount(
         group, weights
