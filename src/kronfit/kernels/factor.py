@@ -101,15 +101,21 @@ class Factor:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_sparse"}
 
+    @property
+    def formed(self) -> bool:
+        """Whether `apply` goes by the matrix."""
+        solved = self.size >= LARGE and self._sparse is not None
+        return not solved and (self.size < LONG or self.chain is None)
+
     def apply(self, x: Array, axis: int, name: str | None = None) -> Array:
         """The matrix, or its derivative in the parameter `name`, applied along `axis`."""
-        if self.size >= LARGE and self._sparse is not None:
+        if self.formed:
+            return along(self.derivative(name) if name else self.matrix, x, axis)
+        if self.chain is None:
             moved = np.moveaxis(x, axis, 0)
             y = self._sparse.solve(moved.reshape(self.size, -1))
             y = -self._sparse.solve(self.precision(name) @ y) if name else y
             return np.ascontiguousarray(np.moveaxis(y.reshape(moved.shape), 0, axis))
-        if self.size < LONG or self.chain is None:
-            return along(self.derivative(name) if name else self.matrix, x, axis)
         # K = D^-1 diag(innovation) D^-T, where D is bidiagonal.
         link, innovation = (part[:, None] for part in self.chain)
         back = recur(link, x.reshape(math.prod(x.shape[:axis]), self.size, -1).copy(), True)

@@ -76,7 +76,7 @@ def along(matrix: Array, x: Array, axis: int) -> Array:
     blocks = x.reshape(before, x.shape[axis], after)
     if before == 1:
         return matmul(matrix, blocks[0]).reshape(shape)
-    if after >= 64 and matrix.size * after >= 1 << 18:
+    if after >= 32 and matrix.size * after >= 1 << 15:
         return np.stack([matmul(matrix, block) for block in blocks]).reshape(shape)
     turned = along(matrix, np.ascontiguousarray(blocks.transpose(0, 2, 1)), 2)
     return np.ascontiguousarray(turned.transpose(0, 2, 1)).reshape(shape)

@@ -132,7 +132,7 @@ def _same_rows(a: Result, b: Result) -> bool:
 
 def _atoms(fit: Result) -> Array:
     """For the sorted responses, whether the model gives each a probability and not a density."""
-    at_zero = fit.primary.family.discrete or fit.family_name == "tweedie"
+    at_zero = fit.primary.family.has_zeros
     return fit.named_part(None).family.discrete | ((np.sort(fit.observed) == 0) & at_zero)
 
 

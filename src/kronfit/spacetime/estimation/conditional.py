@@ -40,12 +40,16 @@ class Conditional:
         """A derivative in eta, which is zero at a limit."""
         return self._weighted(values if self._pinned is None else np.where(self._pinned, 0, values))
 
+    def _of_density(self, values: Array) -> Array:
+        """At its limit a row has probability 1, unless the family gives it a density."""
+        return self._in_eta(values) if self.model.family.has_zeros else self._weighted(values)
+
     def inside(self, eta: Array) -> Array:
         """Beyond the domain of a link such as the identity, the mean stops at its edge."""
         return np.clip(eta, *sorted(self.model.family.edges))
 
     def log_kernel(self, eta: Array) -> Array:
-        return self._weighted(self.model.family.log_kernel(*self._at(eta)))
+        return self._of_density(self.model.family.log_kernel(*self._at(eta)))
 
     def log_constant(self) -> float:
         return self._weighted(
@@ -62,7 +66,7 @@ class Conditional:
         """For each of the family's parameters, by slot."""
         found = self.model.family.sensitivities(*self._at(eta))
         return {
-            slot: Sensitivity(self._weighted(found[name][0]), *map(self._in_eta, found[name][1:]))
+            slot: Sensitivity(self._of_density(found[name][0]), *map(self._in_eta, found[name][1:]))
             for name, slot in self.model.parameters.family_slots.items()
         }
 

@@ -38,7 +38,6 @@ COARSE = 2e-3  # the tolerance from which the quadrature need not be exact
 LEAST_DAMPING = 0.1
 NARROWEST = 1e-6  # the least W v at which differences of moments still give W
 DIFFERENCE_ERROR, DIFFERENCE_SWEEPS = 1e-3, 5  # squared, and relative to the first sweep's
-COUNT = [0, 0]
 
 
 class Site(NamedTuple):
@@ -158,7 +157,6 @@ class ExpectationPropagation(Approximation):
         shares = sites.shares(problem, problem.fixed + sites.on_rows(f))
         posterior = posterior or problem.condition(sites.on_rows(precision) * shares)
         sweep = posterior.sweep(len(model.parameters))
-        COUNT[0] += 1
         floor = NARROWEST / (np.abs(precision) + 1 / model.unit**2)
         cavity = np.maximum(1 / np.maximum(sweep.variances[sites.first], floor) - precision, 0.0)
         variance = 1 / (cavity + precision)
@@ -172,7 +170,6 @@ class ExpectationPropagation(Approximation):
             before, f = f, moved[0, sites.first]
             a = rhs - precision * f
             tilted = tilt(problem, sites, f, a, cavity, sd, nodes)
-            COUNT[1] += 1
             excess = tilted.shift / tilted.variance
             last, gap = gap, inner(tilted.shift, excess)
             if not math.isfinite(gap) or (best and gap > last):

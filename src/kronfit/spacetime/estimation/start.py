@@ -56,7 +56,7 @@ def find_start(
         else:
             break
     towards = family.separated(response)
-    if towards.any():
+    if towards.any() and family.link in UNITLESS:  # under the others the approach is too slow
         at_limit = family.log_kernel(response, family.edge(towards), values)
         towards = towards * (at_limit - family.log_kernel(response, eta, values) < REACHED)
 

@@ -66,6 +66,11 @@ class Family(ABC):
         """Whether the weight is one constant, which makes the Laplace approximation exact."""
         return False
 
+    @property
+    def has_zeros(self) -> bool:
+        """Whether zero has a probability, and not a density."""
+        return self.discrete
+
     @abstractmethod
     def check(self, response: Response) -> list[tuple[Array, str]]:
         """For each rule, a mask of the rows that break it, and the rule in words."""

@@ -14,6 +14,7 @@ from kronfit.spacetime.families.tweedie_series import log_series, stride, window
 
 class Tweedie(LinkedFamily):
     name = "tweedie"
+    has_zeros = True
     links = ("log", "inverse", "identity", "sqrt")
 
     def check(self, response: Response) -> list[tuple[Array, str]]:

@@ -18,6 +18,7 @@ from kronfit.kernels import IID
 from kronfit.kernels.base import Chain, Kernel, Values
 from kronfit.kernels.basis import BasisFactor
 from kronfit.kernels.factor import Factor
+from kronfit.linalg.blas import inner, matmul
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,32 @@ class Projection:
         return picked[:, 0] if len(self.index) == 1 else picked.sum(axis=1)
 
     def scatter(self, rows: Array) -> Array:
+        if self._source is not None:
+            cells = rows.take(self._source, axis=1)
+            return cells if self._scale is None else np.multiply(cells, self._scale, out=cells)
         cells, index = np.empty((len(rows), self.size)), self.index.ravel()
         for out, row in zip(cells, rows, strict=True):
             amounts = row if self.weight is None else (row * self.weight).ravel()
             out[:] = np.bincount(index, amounts, self.size)
         return cells
+
+    @cached_property
+    def _source(self) -> Array | None:
+        """Each cell's row, where no cell has two, so that scattering is a copy."""
+        rows = np.arange(self.index.shape[1])
+        if len(self.index) > 1 or not len(rows) <= self.size <= 2 * len(rows):
+            return None
+        source = np.zeros(self.size, np.intp)
+        source[self.index[0]] = rows
+        return source if np.array_equal(source[self.index[0]], rows) else None
+
+    @cached_property
+    def _scale(self) -> Array | None:
+        if self.weight is None and self.size == self.index.size:
+            return None
+        return np.bincount(
+            self.index[0], None if self.weight is None else self.weight[0], self.size
+        ).astype(float)
 
     @cached_property
     def squared(self) -> "Projection":
@@ -208,6 +230,29 @@ class Field:
         for slope in slopes.values():
             slope *= self.variance
         return slopes | {self.grid.slot: cells}
+
+    def quadratics(self, cells: Array) -> dict[int, float]:
+        """The sum of b' dK b over the vectors b, by slot.
+
+        For each axis with parameters, the vectors' Gram matrix along it serves all of them.
+        """
+        real = [j for j, d in enumerate(self.grid.dimensions) if d.source is not None]
+        axes = [j for j in real if self.slots(j)] or [max(real, key=self.grid.shape.__getitem__)]
+        if any(self.grid.shape[j] ** 2 > cells.size or not self.factors[j].formed for j in axes):
+            return {slot: inner(cells, slope) for slot, slope in self.derivatives(cells).items()}
+        sums = {}
+        for axis in axes:
+            x, factor = cells, self.factors[axis]
+            for j in (j for j in real if j != axis):
+                x = self.factors[j].apply(x, j + 1)
+            left, right = (
+                np.moveaxis(y, axis + 1, -1).reshape(-1, factor.size) for y in (cells, x)
+            )
+            gram = matmul(left.T, right)
+            sums[self.grid.slot] = inner(gram, factor.matrix)
+            for name, slot in self.slots(axis).items():
+                sums[slot] = self.variance * inner(gram, factor.derivative(name))
+        return sums
 
     def matrices(
         self, first: int = 0, join: Join = np.kron, expand: Expand = lambda axis, m: m

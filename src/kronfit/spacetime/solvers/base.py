@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from kronfit.arrays import Array
-from kronfit.linalg.blas import inner
 from kronfit.spacetime.fields.grid import Field, Grid
 from kronfit.spacetime.fields.targets import Target, blocks
 
@@ -83,9 +82,8 @@ class Posterior(ABC):
         sums = np.zeros(parameters)
         for field in self.fields:
             for part in blocks(len(block), field.grid.size):
-                cells = field.scatter(block[part])
-                for slot, slope in field.derivatives(cells).items():
-                    sums[slot] += inner(cells, slope)
+                for slot, value in field.quadratics(field.scatter(block[part])).items():
+                    sums[slot] += value
         return sums
 
 
