@@ -11,7 +11,7 @@ from kronfit.errors import ConvergenceError
 from kronfit.progress import Progress
 from kronfit.spacetime.estimation import failures
 from kronfit.spacetime.estimation.approximation import Approximation, Evaluation, Guess
-from kronfit.spacetime.estimation.automatic import BROKEN, LaplaceInDoubt, Vetting
+from kronfit.spacetime.estimation.automatic import BROKEN, SKEWED, LaplaceInDoubt, Vetting
 from kronfit.spacetime.estimation.ep import ExpectationPropagation
 from kronfit.spacetime.estimation.laplace import Laplace
 from kronfit.spacetime.estimation.model import Model
@@ -96,13 +96,16 @@ class _NoHigher(Exception):
 
 
 def higher_peak(model: Model, best: Optimum, x: Array, report: Progress) -> Optimum | None:
-    """A peak above `best` by its method, from x. The search ends once there is no hope of one."""
+    """A peak above `best` by its method, from x. The search ends once there is no hope of one.
+
+    It also ends on the way to a false peak of Laplace's method, sooner if none will be vetted.
+    """
 
     def watch(step: Step, point: Evaluation) -> None:
         hopeless = (
             step.expected_gain < LEVELLED and step.value + HOPE * step.expected_gain < best.value
         )
-        if hopeless or (best.vetted and point.skewness > BROKEN):
+        if hopeless or point.skewness > (BROKEN if best.vetted else SKEWED):
             raise _NoHigher
 
     with suppress(ConvergenceError, _NoHigher):

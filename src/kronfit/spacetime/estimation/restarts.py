@@ -24,7 +24,7 @@ VAGUE_VARIANCE, VAGUE_UNBOUNDED, VAGUE_BOUNDED = 0.55, 1.0, 0.17
 #: How far below and above their usual start a variance and any other parameter may start again.
 VARIANCE_SHIFT, OTHER_SHIFT = (-2.0, 1.0), (-3.5, 2.5)
 MOST_STARTS, STARTS_AT_BOUNDARY = 12, 2
-BUDGET = 0.015  # the predicted seconds of one evaluation from every start
+BUDGET = 0.015  # the predicted seconds of one evaluation from every start; EP takes twice as long
 
 
 def best_optimum(model: Model, warm: tuple[Array, Guess] | None, errors: bool) -> Optimum:
@@ -97,7 +97,9 @@ def _other_starts(model: Model, first: Optimum, default: Array) -> Iterator[Arra
         return
     least = STARTS_AT_BOUNDARY * first.undetermined.any()
     count, rng = (
-        int(np.clip(BUDGET / model.cost.seconds, least, MOST_STARTS)),
+        int(
+            np.clip(BUDGET / model.cost.seconds / (1 + (first.method == "ep")), least, MOST_STARTS)
+        ),
         np.random.default_rng(0),
     )
     moved += family
