@@ -2,10 +2,14 @@
 
 import json
 import statistics
+from functools import partial
 
-from harness import SHARED, kronfit, peer, print_table, simulated, tmb_poisson
+from harness import SHARED, peer, print_table, simulated, tmb_poisson
+from harness import kronfit as default
 
 from kronfit.spacetime.families import FAMILIES
+
+kronfit = partial(default, method="laplace")  # the likelihood that TMB maximises
 
 
 def sizes():
@@ -37,9 +41,19 @@ def real_data():
         options = {key: case[key] for key in ("formula", "family", "rows", "trials")}
         ours = kronfit(folder / case["data"], neighbours=edges, **options)
         ratios.append(theirs["seconds"] / ours["seconds"])
+        usual = default(folder / case["data"], neighbours=edges, **options)
         shape = f"{case['n_sites']} x {case['n_times']}"
-        yield name, shape, ours["solver"], ours["seconds"], theirs["seconds"], ratios[-1], "3"
-    yield "geometric mean", "", "", "", "", statistics.geometric_mean(ratios), "25"
+        yield (
+            name,
+            shape,
+            ours["solver"],
+            ours["seconds"],
+            theirs["seconds"],
+            ratios[-1],
+            "3",
+            f"{usual['seconds']:.3g} ({usual['method']})",
+        )
+    yield "geometric mean", "", "", "", "", statistics.geometric_mean(ratios), "25", ""
 
 
 def families(sites=100, times=50):
@@ -58,10 +72,9 @@ def families(sites=100, times=50):
         eta = table["eta_true"].to_numpy()
         table["response"] = family.sample(eta, values, trials, np.random.default_rng(0))
         table.to_parquet(path := f"{train}.{name}.parquet")
-        seconds = kronfit(path, family=name, trials="trials" if family.uses_trials else None)[
-            "seconds"
-        ]
-        yield name, seconds, seconds / base, "3"
+        options = {"family": name, "trials": "trials" if family.uses_trials else None}
+        seconds, ep = (default(path, method=m, **options)["seconds"] for m in ("laplace", "ep"))
+        yield name, seconds, seconds / base, "3", ep / seconds, "3"
 
 
 def threads():
@@ -92,8 +105,20 @@ def held_out():
 def main():
     speed = "kronfit (s)", "first call (s)", "TMB (s)", "ratio", "target"
     print_table(("Poisson", *speed, "peak MB, kronfit / TMB", "log-likelihood difference"), sizes())
-    print_table(("data", "sites x times", "solver", speed[0], *speed[2:]), real_data())
-    print_table(("family, 100 x 50", "seconds", "times Poisson", "target"), families())
+    print_table(
+        ("data", "sites x times", "solver", speed[0], *speed[2:], "by default (s)"), real_data()
+    )
+    print_table(
+        (
+            "family, 100 x 50",
+            "seconds",
+            "times Poisson",
+            "target",
+            "EP, in times Laplace",
+            "target",
+        ),
+        families(),
+    )
     print_table(("Poisson", "one thread (s)", "default threads (s)", "ratio"), threads())
     print_table(
         ("held-out RMSE of eta", "kronfit", "TMB", "GPBoost", "GPBoost's time, in kronfit's"),

@@ -93,6 +93,7 @@ def _fit(
     peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     result = {"seconds": min(times), "first": times[0], "peak_rss_mb": int(peak[1]) / 1024}
     result |= {"loglik": fit.loglik, "loglik_error": fit.loglik_error, "solver": fit.solver}
+    result["method"] = fit.method
     result["estimates"] = {name: (estimate, se) for name, estimate, se in estimates.itertuples()}
     if test:
         held = pd.read_csv(test)

@@ -1,6 +1,7 @@
 """Run the speed benchmarks and print their tables: all of them, or those that are named.
 
-The statistical studies (coverage, test_sizes, glmm_separability) run only when named.
+The statistical studies (coverage, sparse_data, random_models, test_sizes, glmm_separability) run
+only when named.
 """
 
 import os

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from glmm_cases import USUAL, survey
 
 import kronfit as kf
 
@@ -162,3 +163,21 @@ def test_ohio(run, shared):
     (case,) = (case for case in cases if case["formula"] == formula)
     assert printed["loglik"] == pytest.approx(case["loglik"], abs=1e-3)
     assert printed["solver"] != "dense"
+
+
+def test_method_rates_scales_and_doubts(run):
+    data = survey(Intercept=-4, variance=4, range=0.05, rho=0.3).assign(
+        area=lambda d: 1 + d.site % 3
+    )
+    data.to_csv("d.csv", index=False), data.drop(columns="area").to_csv("new.csv", index=False)
+    formula = f"{USUAL} + offset(log(area))"
+    run("glmm", "d.csv", formula, "--family", "poisson", "--method", "laplace", "--save", "a.fit")
+    printed = run("predict", "a.fit", "new.csv", "--no-offset", "--out", "rates.csv")
+    assert "CHECK laplace" in printed.err and "--method ep" in printed.err
+    expected = kf.load("a.fit").predict(data.assign(area=1)).estimate
+    np.testing.assert_allclose(pd.read_csv("rates.csv").estimate, expected)
+    run("glmm", "d.csv", "log(r + 1) ~ z", "--save", "b.fit")
+    assert "--scale original" in run("predict", "b.fit", "--total", code=2).err
+    run("predict", "b.fit", "--total", "--scale", "original", "--out", "total.csv")
+    expected = kf.load("b.fit").predict(scale="original").estimate.sum()
+    assert pd.read_csv("total.csv").estimate.item() == pytest.approx(expected)

@@ -336,3 +336,8 @@ def test_dates_and_durations_do_not_stand_in_for_each_other():
         design = build_design("y ~ t", {"y": [1, 2, 4], "t": fitted})[0]
         with pytest.raises(InputError, match="like the fitted"):
             design.rows({"t": new})
+
+
+def test_the_repeated_hour_at_the_end_of_summer_time_is_found_from_another_zone():
+    hours = pd.date_range("2021-10-31", periods=6, freq="h", tz="Europe/Paris")
+    assert find_labels(hours.tz_convert("UTC"), hours).tolist() == list(range(6))

@@ -155,3 +155,22 @@ def test_a_damaged_state_loads_whole_or_raises_a_kronfit_error(tmp_path, kind, r
             except kf.KronfitError:
                 refused += 1
     assert refused > rounds / 2
+
+
+@pytest.mark.parametrize("name", ["walk", "unstructured", "logged", "separated"])
+def test_version_1_fits_keep_the_meanings_that_have_since_changed(name, tmp_path):
+    stored, first = (
+        json.loads((VERSION1 / "meanings.json").read_text()),
+        kf.load(VERSION1 / f"{name}.fit"),
+    )
+    old, new = stored["fits"][name], pd.DataFrame(stored["new"])
+    first.save(tmp_path / "fit")
+    for loaded in (first, kf.load(tmp_path / "fit")):
+        assert (loaded.method, loaded.loglik) == ("laplace", old["loglik"])
+        assert loaded.params.parameter.tolist() == old["names"]
+        np.testing.assert_allclose(loaded.coef.estimate, old["coef"])
+        np.testing.assert_allclose(loaded.params.estimate, old["params"])
+        np.testing.assert_allclose(
+            loaded.predict(new, exceed=1), old["predict"], rtol=1e-5, atol=1e-9
+        )
+        np.testing.assert_allclose(loaded.total(new, by="k"), old["total"], rtol=1e-5)

@@ -32,11 +32,11 @@ def total_table(at: Predictor, grouping: Grouping, level: float) -> pd.DataFrame
     if at.trials is not None:
         amounts = amounts * at.trials
     mean, others = at.expected(moments)
-    estimate, vague = np.bincount(group, amounts * mean), np.zeros(len(group), bool)
+    estimate, vague = np.bincount(group, amounts * mean), np.zeros(len(group))
     variances = np.zeros((3, len(index)))
     for k, (fit, rows, eta) in enumerate(zip(at.fits, at.rows, moments, strict=True)):
         prior = fit.latent.prior_variances(rows)
-        vague |= eta.latent > UNINFORMED * prior.sum(axis=0)
+        vague += eta.latent - UNINFORMED * prior.sum(axis=0)
         variances += _variances(at, k, eta, prior, group, amounts * others[k] * ~at.certain)
     table = interval_table(estimate, np.sqrt(variances.sum(axis=0)), level, index)
     if (amounts >= 0).all():
@@ -48,7 +48,8 @@ def total_table(at: Predictor, grouping: Grouping, level: float) -> pd.DataFrame
         return table
     sizes = np.abs(amounts * mean)
     return table.assign(
-        uninformed=np.bincount(group, sizes * vague) / np.maximum(np.bincount(group, sizes), 1e-300)
+        uninformed=np.bincount(group, sizes * (vague > 0))
+        / np.maximum(np.bincount(group, sizes), 1e-300)
     )
 
 
