@@ -119,7 +119,7 @@ def test_hostile_files_are_refused(tmp_path, monkeypatch):
         ("cannot be read", ("[" * 100_000 + "]" * 100_000,), {}),
         ("cannot be read", ('{"$": "os.system"}',), {}),
         ("rows at most", ('{"$": "range", "bounds": [0, 1000000000000, 1], "name": null}',), {}),
-        ("Install kronfit '9'", ("1",), {"version": 2}),
+        ("Install kronfit '9'", ("1",), {"version": archive.VERSION + 1}),
         ("kind 'os.system'", ("1",), {"kind": "os.system"}),
     ]:
         with pytest.raises(InputError, match=message):
