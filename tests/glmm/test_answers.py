@@ -287,3 +287,14 @@ def test_a_second_peak_is_found():
             kf.glmm(USUAL, data).loglik
             > max(kf.glmm(USUAL, data, start=s).loglik for s in starts) - 0.05
         )
+
+
+def test_a_variance_that_binary_data_cannot_tell_from_noise_is_reported():
+    rng = np.random.default_rng(1)
+    data = pd.DataFrame({"t": range(300), "z": rng.normal(size=300)})
+    data["r"] = (data.z + rng.uniform(-1, 1, size=300) > 0) * 1
+    model = {"formula": "r ~ z + ar1(t)", "data": data, "family": "binomial", "fixed": {"rho": 0.1}}
+    free, guided = kf.glmm(**model), kf.glmm(**model, priors={"variance": (4, 0.05)})
+    assert free.params.estimate[0] > 10 and failing(free) == ["curvature"]
+    assert "give variance a prior" in free.check().failures[0].message
+    assert guided.params.estimate[0] < 2 and not failing(guided)

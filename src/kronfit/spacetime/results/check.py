@@ -22,13 +22,18 @@ from kronfit.text import listed, option
 NEAR = 4.0  # on the working scale: this close to a bound, a flat parameter counts as on it
 PEAK_DISTANCE, LAPLACE_SHIFT, KNOT_SHIFT = 0.1, 0.25, 0.5  # in standard errors
 LAPLACE_SHARE = 0.02  # of an estimate
+LOGISTIC_VARIANCE = np.pi**2 / 3
 
 
 def check(fit: Estimates) -> Checks:
     findings = [_gradient(fit)]
     boundary, ridge = _undetermined(fit)
     for name, faults, fine in (
-        ("curvature", ridge, "The likelihood curves down in every direction that is free."),
+        (
+            "curvature",
+            [*ridge, *_like_noise(fit)],
+            "The likelihood curves down in every direction that is free.",
+        ),
         ("boundary", boundary, "No parameter is at a boundary."),
         ("separation", list(_separation(fit)), "Every coefficient is finite."),
         ("range", list(_ranges(fit)), "The sites can identify every range."),
@@ -129,6 +134,21 @@ def _undetermined(fit: Estimates) -> tuple[list[str], list[str]]:
         "errors. " + remedies(model.parameters, ridge, "hold one of them fixed", "drop a term")
     )
     return boundary, [message] * bool(ridge)
+
+
+def _like_noise(fit: Estimates) -> Iterator[str]:
+    """Binary data show a variance only relative to their own noise. Where the two look alike, the
+    likelihood is nearly flat as the variance and the coefficients grow together."""
+    parameters, optimum = fit.model.parameters, fit.optimum
+    for slot, j in parameters.position.items() if fit.family.uses_trials else ():
+        p, value = parameters[slot], fit.theta[slot]
+        se = np.linalg.norm(optimum.root[j]) * p.scale.slope(optimum.x[j])
+        if p.name == "variance" and se > value > LOGISTIC_VARIANCE and not optimum.undetermined[j]:
+            yield (
+                f"The data say little about the variance of {parameters.owners[slot]}, so its "
+                f"estimate, {value:.3g}, and the coefficients may be far too large. "
+                + remedies(parameters, [slot], "hold that variance fixed")
+            )
 
 
 def _advice(name: str, edge: str, family: bool) -> str:
