@@ -117,8 +117,10 @@ def main(models, seed, workers):
         higher.sum(),
         runs["higher"].max(),
         runs["kept"].sum(),
+        (runs["shift"] > 0.25).sum(),
     )
-    print_table((*header, "largest gap from EP past 2%, in se"), [(*row, runs["shift"].max())])
+    header += "of those, 0.25 se and 2% from EP", "largest such gap, in se"
+    print_table(header, [(*row, runs["shift"].max())])
     for k, run in runs[higher | (runs["raised"] != "")].iterrows():
         print(k, run["model"], run["raised"] or f"{run['higher']:.2f}")
 

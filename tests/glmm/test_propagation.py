@@ -230,3 +230,15 @@ def test_compare_uses_one_method():
     assert found.elpd["plain"] == plain.loo().elpd
     with pytest.raises(kf.InputError, match="one method"):
         kf.compare(kf.glmm(USUAL, data, "poisson", method="laplace"), ep)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_default_ends_where_ep_does_on_a_flat_likelihood(seed):
+    rng = np.random.default_rng(seed)
+    data = pd.DataFrame({"site": np.repeat(range(15), 8), "time": np.tile(range(8), 15)})
+    model = {"formula": "r ~ iid(site):ar1(time)", "data": data, "family": "binomial"}
+    truth = {"Intercept": 0.0, "variance": 0.3, "rho": 0.5}
+    data["r"] = kf.simulate(**model, params=truth, rng=rng)[0]
+    fit = kf.glmm(**model)
+    wanted = kf.glmm(**model, method="ep", start=fit).params
+    assert not ((fit.params.estimate - wanted.estimate).abs() > 0.25 * wanted.se).any()

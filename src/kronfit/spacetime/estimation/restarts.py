@@ -15,6 +15,7 @@ from kronfit.errors import ConvergenceError
 from kronfit.linalg.blas import threads_for
 from kronfit.progress import Progress, progress
 from kronfit.spacetime.estimation.approximation import Guess
+from kronfit.spacetime.estimation.automatic import HARDLY
 from kronfit.spacetime.estimation.model import Model
 from kronfit.spacetime.estimation.optimum import Optimum, higher_peak, search
 
@@ -23,7 +24,7 @@ from kronfit.spacetime.estimation.optimum import Optimum, higher_peak, search
 VAGUE_VARIANCE, VAGUE_UNBOUNDED, VAGUE_BOUNDED = 0.55, 1.0, 0.17
 #: How far below and above their usual start a variance and any other parameter may start again.
 VARIANCE_SHIFT, OTHER_SHIFT = (-2.0, 1.0), (-3.5, 2.5)
-MOST_STARTS, STARTS_AT_BOUNDARY = 12, 2
+MOST_STARTS, FEW_STARTS, STARTS_AT_BOUNDARY = 12, 4, 2
 BUDGET = 0.015  # the predicted seconds of one evaluation from every start; EP takes twice as long
 
 
@@ -34,7 +35,7 @@ def best_optimum(model: Model, warm: tuple[Array, Guess] | None, errors: bool) -
         if warm is not None:
             with suppress(ConvergenceError):  # a start can be worse than none
                 return search(model, method, *warm, errors, report)
-        best = _first_peak(model, default, errors, report)
+        best = _confirmed(model, _first_peak(model, default, errors, report), errors, report)
         for start in _other_starts(model, best, default):
             if other := higher_peak(model, best, start, report):
                 with suppress(ConvergenceError):
@@ -42,11 +43,25 @@ def best_optimum(model: Model, warm: tuple[Array, Guess] | None, errors: bool) -
     return best
 
 
+def _confirmed(model: Model, found: Optimum, errors: bool, report: Progress) -> Optimum:
+    """On a flat likelihood, the one Newton step that vets Laplace's estimates falls short of those
+    of expectation propagation. So where a whole search by that costs little, it is made."""
+    if found.vetted and model.cost.seconds < BUDGET / FEW_STARTS and _vague(model, found).any():
+        with suppress(ConvergenceError):
+            other = search(model, "ep", found.x, found.guess, errors, report)
+            se = np.minimum(*(np.linalg.norm(own.root, axis=1) for own in (found, other)))
+            moved = np.abs(other.x - found.x) > HARDLY[0] * se
+            if (moved & ~(found.undetermined & other.undetermined)).any():
+                return other
+    return found
+
+
 def _better(model: Model, best: Optimum, other: Optimum, errors: bool, report: Progress) -> Optimum:
     """The higher peak in full. If Laplace's method fails there, both are judged by the other."""
     found = search(
         model, "auto" if best.vetted else best.method, other.x, other.guess, errors, report
     )
+    found = _confirmed(model, found, errors, report)
     if found.method != best.method:
         best = search(model, found.method, best.x, best.guess, errors, report)
     return max(best, found, key=lambda optimum: optimum.value)
