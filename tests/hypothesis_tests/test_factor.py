@@ -230,3 +230,11 @@ def test_a_zero_block_is_refused():
 def test_bad_input(options, message):
     with pytest.raises(kf.InputError, match=message):
         kf.test_factor(**{"Y": normal(6, 4, 3), "axis": 2, **options})
+
+
+def test_a_missing_entry_is_named_by_its_labels():
+    names = ["subject", "side", "day"]
+    table = pd.MultiIndex.from_product([list("abcdef"), ["l", "r"], [1, 2, 3]], names=names)
+    table = table.to_frame(index=False).assign(volt=np.random.default_rng(0).normal(size=36))
+    with pytest.raises(kf.InputError, match="subject b, side l, day 2"):
+        kf.test_factor(table.drop(7), axis="day", sample="subject", axes=names[1:], value="volt")

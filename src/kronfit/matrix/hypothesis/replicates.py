@@ -19,7 +19,7 @@ from kronfit.matrix.existence.witness import Evidence, find_dependence
 from kronfit.matrix.hypothesis.subsets import Blocks, NoTestError
 from kronfit.matrix.samples.chunked import Axes, Samples
 from kronfit.matrix.samples.means import MeanDesign, design_for
-from kronfit.matrix.samples.residuals import Residuals, residuals_of
+from kronfit.matrix.samples.residuals import Residuals, incomplete, residuals_of
 from kronfit.matrix.samples.source import read_samples
 from kronfit.matrix.theory.verdict import Verdict
 from kronfit.text import option
@@ -167,6 +167,8 @@ def read_data(
     size = math.prod(samples.values.shape)
     require_memory(64.0 * size, "A test on these samples", "Test a subset of the samples.")
     data = Replicates(in_memory(samples.values), samples.axes, design)
+    if np.isnan(data.values).any():
+        raise incomplete(samples, "a test")
     if data.dof < 1:
         raise NoTestError(
             f"The mean uses up all {data.n} of the samples, so nothing is left to test. For one "

@@ -173,14 +173,22 @@ def check_magnitudes(samples: Samples) -> None:
     (wrong,) = samples.add_up(_extremes)
     if wrong:
         i, cell, entry = wrong[0]
-        index = np.unravel_index(cell, samples.axes.shape)
-        place = f"Y[{', '.join(map(str, (i, *index)))}]"
-        if samples.axes.container:
-            place += f" ({samples.axes.spell_cell(cell)})"
         advice = f"Sizes from {1 / LARGEST:g} to {LARGEST:g} can be used: change the units."
         if np.isinf(entry):
             advice = "Correct it, or set it to NaN to treat it as missing."
-        raise InputError(f"{place} is {entry:g}. {advice}")
+        raise InputError(f"{_place(samples, i, cell)} is {entry:g}. {advice}")
+
+
+def _place(samples: Samples, i: int, cell: int) -> str:
+    place = f"Y[{', '.join(map(str, (i, *np.unravel_index(cell, samples.axes.shape))))}]"
+    if not samples.axes.container:
+        return place
+    sample = f"{samples.index[0]} {samples.index[1][i]}, " if samples.index else ""
+    return f"{place} ({sample}{samples.axes.spell_cell(cell)})"
+
+
+def _first_gap(chunk: Array, start: int) -> Sums:
+    return ([(start + i, cell) for i, cell in np.argwhere(np.isnan(chunk))[:1]],)
 
 
 def _sizes(chunk: Array, start: int) -> Sums:
@@ -247,5 +255,12 @@ def _rotated(samples: Samples, design: MeanDesign, coefficients: Array, lost: in
 def residuals_of(samples: Samples, design: MeanDesign, purpose: str) -> Residuals:
     coefficients = least_squares(samples, design)
     if coefficients is None:
-        raise InputError(f"Y has missing entries, and {purpose} needs complete samples.")
+        raise incomplete(samples, purpose)
     return Residuals(samples, design, coefficients)
+
+
+def incomplete(samples: Samples, purpose: str) -> InputError:
+    first = _place(samples, *samples.add_up(_first_gap)[0][0])
+    return InputError(
+        f"Y has missing entries, and {purpose} needs complete samples. The first is {first}."
+    )
