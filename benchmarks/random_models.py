@@ -88,6 +88,7 @@ def trial(_, rng):
     warnings.simplefilter("ignore", kf.FitWarning)
     model, terms = random_model(rng)
     result = {"model": f"{model['family']}: {model['formula']}", "raised": "", "higher": 0.0}
+    result |= {"kept": False, "unsettled": False, "shift": 0.0}
     try:
         fit = kf.glmm(**model)
     except kf.KronfitError as error:
@@ -100,10 +101,13 @@ def trial(_, rng):
                 fit, other = (kf.glmm(**model, method="ep", start=own) for own in (fit, other))
             result["higher"] = max(result["higher"], other.loglik - fit.loglik)
     if fit.method == "laplace" and model["family"] != "gaussian":
-        ours, theirs = estimates(fit), estimates(kf.glmm(**model, method="ep", start=fit))
+        result["kept"] = True
+        try:
+            ours, theirs = estimates(fit), estimates(kf.glmm(**model, method="ep", start=fit))
+        except kf.ConvergenceError:
+            return result | {"unsettled": True}
         gap = (ours["estimate"] - theirs["estimate"]).abs()
         result["shift"] = (gap / theirs["se"])[gap > 0.02 * theirs["estimate"].abs()].max()
-        result["kept"] = True
     return result
 
 
@@ -117,9 +121,10 @@ def main(models, seed, workers):
         higher.sum(),
         runs["higher"].max(),
         runs["kept"].sum(),
+        runs["unsettled"].sum(),
         (runs["shift"] > 0.25).sum(),
     )
-    header += "of those, 0.25 se and 2% from EP", "largest such gap, in se"
+    header += "of those, EP raised", "or moved by 0.25 se and 2%", "largest such gap, in se"
     print_table(header, [(*row, runs["shift"].max())])
     for k, run in runs[higher | (runs["raised"] != "")].iterrows():
         print(k, run["model"], run["raised"] or f"{run['higher']:.2f}")
