@@ -136,9 +136,8 @@ class Whitened:
             root = cholesky_or_none(unfold.plus_identity(covariance.copy(), shift))
             shift *= 10
         inverse = unfold.lower_inverse(root)
-        self.inexact = singular or unfold.norm(root) * unfold.norm(
-            inverse
-        ) > _ILL_CONDITIONED * len(root)
+        condition = unfold.norm(root) * unfold.norm(inverse)
+        self.inexact = singular or condition > _ILL_CONDITIONED * len(root)
         self.transform(k, inverse)
         return inverse
 

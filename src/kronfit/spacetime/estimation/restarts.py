@@ -111,12 +111,8 @@ def _other_starts(model: Model, first: Optimum, default: Array) -> Iterator[Arra
     if not (set(moved) - set(variances) and model.solver.exact):
         return
     least = STARTS_AT_BOUNDARY * first.undetermined.any()
-    count, rng = (
-        int(
-            np.clip(BUDGET / model.cost.seconds / (1 + (first.method == "ep")), least, MOST_STARTS)
-        ),
-        np.random.default_rng(0),
-    )
+    affordable = BUDGET / model.cost.seconds / (1 + (first.method == "ep"))
+    count, rng = int(np.clip(affordable, least, MOST_STARTS)), np.random.default_rng(0)
     moved += family
     low, high = np.transpose([VARIANCE_SHIFT if j in variances else OTHER_SHIFT for j in moved])
     for shares in np.transpose([(rng.permutation(count) + 0.5) / count for _ in moved]):
