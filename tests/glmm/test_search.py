@@ -6,13 +6,13 @@ from scipy.optimize import rosen, rosen_der, rosen_hess
 
 from kronfit.progress import Progress
 from kronfit.spacetime.search.maximum import maximise
-from kronfit.spacetime.search.objective import EXACT, Bounds, Point, Stalled, Undefined
+from kronfit.spacetime.search.objective import EXACT, Bounds, Gradient, Point, Stalled, Undefined
 
 
 class Plain:
     """A function with its gradient, and a curvature that tells nothing."""
 
-    settings, p, known, settled, costly = EXACT, 0, 0, 1e-9, False
+    settings, p, settled, costly = EXACT, 0, 1e-9, False
 
     def __init__(self, value, gradient):
         self.value, self.gradient = value, gradient
@@ -21,7 +21,10 @@ class Plain:
         return Point(x, self.value(x), self.gradient(x), np.eye(len(x)), 0.0, 0.0, False)
 
     def gradient_beside(self, x, near, rough):
-        return self.gradient(x)
+        return Gradient(self.gradient(x))
+
+    def coefficient_curvature(self, point):
+        return np.zeros((2, 0, 0))
 
     def top(self, *start, limit=20.0):
         x = np.array(start, float)

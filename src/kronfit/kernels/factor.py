@@ -59,10 +59,15 @@ class Factor:
     def geometry(self) -> Any:
         return self._once("geometry", lambda: self.kernel.geometry(self.points, self.points))
 
+    @property
+    def trusted(self) -> bool:
+        """Whether the kernel is known to be a covariance. A user's own is tested in `matrix`."""
+        return type(self.kernel).__module__.startswith("kronfit.")
+
     @cached_property
     def matrix(self) -> Array:
         matrix = self.kernel.evaluate(self.geometry, self.values)
-        if not type(self.kernel).__module__.startswith("kronfit."):
+        if not self.trusted:
             self._require_covariance(matrix)
         return matrix
 

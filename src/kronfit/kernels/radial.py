@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from functools import lru_cache, partial
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.kernels.base import Decaying, Stationary, Values
 from kronfit.kernels.parameter import Parameter, Positive, Real
+from kronfit.kernels.spline import KNOTS, Spline
 
 STRETCHES = ("stretch_x", "stretch_xy")
 FARTHEST = 70.0  # in ranges; beyond it products of correlations turn subnormal, which is slow
@@ -152,25 +154,28 @@ class Matern(Radial):
         self.nu = number("nu of matern", nu, 0.05, 30.5)
         super().__init__(anisotropic, **fixed)
 
-    def _bessel(self, x: Array, power: float, order: float) -> Array:
-        """2^(1 - nu) / Gamma(nu) x^power K_order(x), for x > 0."""
-        x = np.maximum(x, 1e-250 ** (1 / max(power, 1)))
-        if order in (0, 1):
-            bessel = (special.k0, special.k1)[int(order)](x)
-        else:
-            bessel = special.kv(order, x)
-        return x**power * bessel * (2 ** (1 - self.nu) / math.gamma(self.nu))
-
     def profile(self, r: Array) -> Array:
-        x = np.minimum(math.sqrt(2 * self.nu) * r, FARTHEST + 2 * self.nu)
-        if self.nu in (0.5, 1.5, 2.5):
-            return np.polyval([1 / 3, 1, 1][int(2.5 - self.nu) :], x) * np.exp(-x)
-        return np.where(x > 0, self._bessel(x, self.nu, self.nu), 1.0)
+        if self.nu not in (0.5, 1.5, 2.5):
+            return _matern_splines(self.nu)[0](r)
+        r *= math.sqrt(2 * self.nu)
+        polynomial = 1.0 if self.nu == 0.5 else 1 + (r if self.nu == 1.5 else r * (1 + r / 3))
+        np.exp(np.negative(np.minimum(r, FARTHEST, out=r), out=r), out=r)
+        return np.multiply(r, polynomial, out=r)
 
     def decline(self, r: Array, profile: Array) -> Array:
-        x = np.minimum(math.sqrt(2 * self.nu) * r, FARTHEST + 2 * self.nu)
-        if self.nu == 1.5:
-            return profile * x * x / (1 + x)
-        if self.nu == 2.5:
-            return profile * x * x * (1 + x) / (3 + x * (3 + x))
-        return np.where(x > 0, self._bessel(x, self.nu + 1, abs(self.nu - 1)), 0.0)
+        return _matern_splines(self.nu)[1](r)
+
+
+@lru_cache(8)
+def _matern_splines(nu: float) -> tuple[Spline, Spline]:
+    """The profile f and its decline g = -r f'. By Bessel's equation, g' = 2 nu (g / r - r f)."""
+
+    def bessel(r: Array, power: float, order: float, at_zero: float) -> Array:
+        x = np.clip(math.sqrt(2 * nu) * r, 1e-250 ** (1 / max(power, 1)), FARTHEST + 2 * nu)
+        scale = 2 ** (1 - nu) / math.gamma(nu)
+        return np.where(r > 0, scale * x**power * special.kv(order, x), at_zero)
+
+    profile = partial(bessel, power=nu, order=nu, at_zero=1.0)
+    decline = partial(bessel, power=nu + 1, order=abs(nu - 1), at_zero=0.0)
+    f, g = profile(KNOTS), decline(KNOTS)
+    return Spline(f, -g / KNOTS, profile), Spline(g, 2 * nu * (g / KNOTS - KNOTS * f), decline)

@@ -18,6 +18,7 @@ from threadpoolctl import ThreadpoolController
 from kronfit.arrays import Array
 
 THREADED_FROM = 400  # the order of matrix from which a second thread pays
+CACHED = 1 << 16  # the entries of an array that stays in the processor's cache
 _choosing = Lock()
 
 
@@ -59,6 +60,14 @@ def matmul(a: Array, b: Array) -> Array:
         return gemv(1.0, b if flip_b else b.T, a[0], trans=flip_b)[None]
     gemm = routine("gemm", np.result_type(a, b))
     return gemm(1.0, b if flip_b else b.T, a if flip_a else a.T, trans_a=flip_b, trans_b=flip_a).T
+
+
+def weighted_gram(rows: Array, weights: Array) -> Array:
+    """rows diag(weights) rows'."""
+    if len(rows) < 32 or not weights.min(initial=0.0) >= 0:
+        return matmul(rows * weights, rows.T)
+    upper = routine("syrk")(1.0, (rows * np.sqrt(weights)).T, trans=1)
+    return upper + np.triu(upper, 1).T
 
 
 def product_for(order: int) -> Callable[[Array, Array], Array]:

@@ -35,9 +35,21 @@ def cholesky(matrix: Array) -> Array:
     return lower
 
 
+def half_inverse(lower: Array) -> Array:
+    """The lower triangle of a matrix's inverse, from its Cholesky factor, which is overwritten."""
+    return routine("lauum", lower.dtype)(invert_triangle(lower), 1, 1)[0]
+
+
 def invert_factored(lower: Array) -> Array:
-    """The inverse of a matrix from its Cholesky factor, which is overwritten."""
-    return mirror(routine("lauum", lower.dtype)(invert_triangle(lower), 1, 1)[0])
+    """The whole of that inverse."""
+    return mirror(half_inverse(lower))
+
+
+def symmetric_times(lower: Array, block: Array) -> Array:
+    """A symmetric matrix, from its lower triangle in Fortran order, times each row of `block`."""
+    if len(block) <= 3:
+        return np.array([routine("symv", lower.dtype)(1.0, lower, row, lower=1) for row in block])
+    return routine("symm", lower.dtype)(1.0, lower, block.T, lower=1).T
 
 
 def invert(matrix: Array) -> tuple[Array, float]:

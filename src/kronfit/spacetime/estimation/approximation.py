@@ -17,18 +17,23 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import numpy as np
+from scipy.linalg import eigh
 
 from kronfit.arrays import Array
-from kronfit.linalg.blas import inner, matmul
+from kronfit.linalg.blas import inner, matmul, weighted_gram
 from kronfit.spacetime.estimation.conditional import Conditional
 from kronfit.spacetime.estimation.mode import SETTLED
 from kronfit.spacetime.estimation.model import Model
 from kronfit.spacetime.search import objective
-from kronfit.spacetime.search.objective import Point, Undefined
+from kronfit.spacetime.search.objective import Gradient, Point, Undefined
+from kronfit.spacetime.search.quadratic import refined
 from kronfit.spacetime.solvers.augmented import LowRank
 from kronfit.spacetime.solvers.base import Posterior, Stopping, Sweep
 
 COSTLY = 4e8  # the work of a pass from which differences are tried in single precision
+#: The bound on the error of the coefficients' curvature, as a share of it, past which a direction
+#: is differenced; and the most directions that are. The error is usually a tenth of its bound.
+DOUBTFUL, MOST_DOUBTFUL = 0.08, 3
 ROUNDING = 1e-6  # what a rough evaluation may do to the value, for each row
 
 
@@ -47,6 +52,12 @@ class SiteState(NamedTuple):
     weights: Array
     growth: Array
     nodes: int
+    #: The slopes of those logarithms in the family's parameters, by their places in x.
+    by_family: dict[int, Array]
+    #: By site: the cavity's precision, and the slope of the log-likelihood in it.
+    cavity: tuple[Array, Array]
+    #: Where rows share a site, each row's own expected weight.
+    expected_weights: Array | None
 
 
 class Normal(NamedTuple):
@@ -84,6 +95,7 @@ class Evaluation(Point):
     sites: SiteState | None
     tangent: Array
     weights: Array
+    variances: Array
     #: log det(I + K W) of the random terms alone.
     logdet: float
     #: V s, the first-order shift from the centre to the mean, and the u with K u equal to it.
@@ -105,7 +117,6 @@ class Approximation(ABC):
         self.model, self.reml, solver = model, reml, model.solver
         self.settings = objective.EXACT if solver.exact else objective.NOISY
         self.p = 0 if reml else model.p
-        self.known = self.p if model.family.quadratic else 0
         self.settled = SETTLED if solver.exact else max(1e-4, 1e-7 * model.n)
         #: Single precision is too coarse for the flat prior of REML.
         self._may_be_rough = solver.can_be_rough and not (solver.exact and reml)
@@ -115,8 +126,8 @@ class Approximation(ABC):
     def approximate(self, problem: Conditional, guess: Guess, tolerance: float) -> Normal:
         """With a slack within `tolerance`."""
 
-    def _guess(self, near: Evaluation, shift: Array) -> Guess:
-        """The start that `near` gives, where eta is expected to move by `shift`."""
+    def _guess(self, x: Array, near: Evaluation, shift: Array) -> Guess:
+        """The start that `near` gives at x, where eta is expected to move by `shift`."""
         return Guess(near.eta + shift)
 
     @abstractmethod
@@ -128,16 +139,43 @@ class Approximation(ABC):
     ) -> Evaluation:
         if isinstance(near, Evaluation):
             limit = 3 * self.model.unit
-            near = self._guess(near, np.clip(_shift(x, near), -limit, limit))
+            near = self._guess(x, near, np.clip(_shift(x, near), -limit, limit))
         problem = Conditional(self.model, x, self.reml, rough and self._may_be_rough)
         with defined():
             normal = self.approximate(problem, near or Guess(), tolerance)
             return self.assess(problem, normal, len(x))
 
-    def gradient_beside(self, x: Array, near: Evaluation, rough: bool) -> Array:
+    @abstractmethod
+    def _own_curvature(self, problem: Conditional, point: Evaluation) -> tuple[Array, Array]:
+        """What each row's moving weight adds to X'G X through its own variance, and dW / deta."""
+
+    def gradient_beside(self, x: Array, near: Evaluation, rough: bool) -> Gradient:
+        if rough == near.rough and near.sites is None and np.array_equal(x, near.x):
+            return Gradient(near.gradient)
         problem = Conditional(self.model, x, self.reml, rough and self._may_be_rough)
         with defined():
-            return self.assess(problem, self._beside(problem, near, _shift(x, near)), 0).gradient
+            normal = self._beside(problem, near, _shift(x, near))
+            gradient = self.assess(problem, normal, 0).gradient
+        return Gradient(gradient, *(normal.sites.cavity if normal.sites else ()))
+
+    def coefficient_curvature(self, point: Evaluation) -> tuple[Array, Array]:
+        """It leaves out what each row's weight does to the variances of the others.
+
+        With y = (dW / deta) (deta / db) that is the sum over i != j of y_i y_j V_ij^2 / 2, and it
+        is bounded since V W V <= V.
+        """
+        p, v, weights = self.p, point.variances, point.weights
+        block, tangent = point.curvature[:p, :p], point.tangent[:p]
+        if self.model.family.quadratic or not p:
+            return block, np.zeros((0, p))
+        problem = Conditional(self.model, point.x)
+        with defined():
+            own, slope = self._own_curvature(problem, point)
+            size = np.maximum(np.abs(weights), problem.information(point.eta)) + 1e-300
+            bound = weighted_gram(tangent, slope**2 / size * np.abs(v * (1 - weights * v)) / 2)
+            block = refined(block + own, [])
+            shares, directions = eigh(np.nan_to_num(bound), block)
+        return block, directions.T[shares > DOUBTFUL][-MOST_DOUBTFUL:]
 
     def assess(
         self, problem: Conditional, normal: Normal, tangents: int, precise: bool = False
@@ -161,8 +199,9 @@ class Approximation(ABC):
             for row, slot, slope in zip(forces[p:], parameters.free, slopes, strict=False):
                 row[:] = -weights * direct[slot] if slot in direct else normal.by_family[slot][1]
                 row *= slope
-        # s enters the gradient. The others only steer, unless the family is quadratic.
-        accuracy = np.full(len(forces), 1e-6 if model.family.quadratic else 2e-4)
+        # s enters the gradient, and the coefficients' rows their errors. The others only steer.
+        accuracy = np.full(len(forces), 2e-4)
+        accuracy[: p * (tangents > 0 and not posterior.rough)] = 0.0
         if skewed:
             forces[-1], accuracy[-1] = normal.by_centre, 1e-5 if tangents else 1e-6
         stopping = Stopping("slopes", 1e-11 if precise else accuracy)
@@ -208,6 +247,7 @@ class Approximation(ABC):
             sites=normal.sites,
             tangent=moves,
             weights=weights,
+            variances=normal.sweep.variances,
             logdet=logdet,
             shift=shift,
             u=u,

@@ -1,6 +1,8 @@
 """The model given its parameters, where only the random part f of eta is unknown."""
 
 import math
+from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 
@@ -10,6 +12,8 @@ from kronfit.spacetime.estimation.model import Model
 from kronfit.spacetime.families.base import Response, Sensitivity, Slopes, Values
 from kronfit.spacetime.solvers.augmented import LowRank
 from kronfit.spacetime.solvers.base import Posterior
+
+NUDGE = 1e-6  # of a working parameter
 
 
 class Conditional:
@@ -51,10 +55,18 @@ class Conditional:
     def log_kernel(self, eta: Array) -> Array:
         return self._of_density(self.model.family.log_kernel(*self._at(eta)))
 
-    def log_constant(self) -> float:
-        return self._weighted(
-            self.model.family.log_constant(self.model.response, self.values)
-        ).sum()
+    @cached_property
+    def log_constants(self) -> Array:
+        return self._weighted(self.model.family.log_constant(self.model.response, self.values))
+
+    def nudged(self) -> Iterator[tuple[int, float, "Conditional"]]:
+        """For each free parameter of the family: its slot, a tiny step, and the model there."""
+        parameters = self.model.parameters
+        for j in parameters.positions(parameters.family_slots.values()):
+            slot, x = parameters.free[j], self.x.copy()
+            x[j] += NUDGE
+            step = NUDGE * parameters[slot].scale.slope(self.x[j])
+            yield slot, step, Conditional(self.model, x, self.reml)
 
     def slopes(self, eta: Array) -> Slopes:
         return Slopes(*map(self._in_eta, self.model.family.slopes(*self._at(eta))))

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kronfit.arrays import Array
-from kronfit.linalg.blas import inner
+from kronfit.linalg.blas import inner, weighted_gram
 from kronfit.spacetime.estimation.approximation import (
     Approximation,
     Evaluation,
@@ -30,6 +30,7 @@ from kronfit.spacetime.estimation.conditional import Conditional
 from kronfit.spacetime.estimation.mode import find_mode
 from kronfit.spacetime.estimation.model import Model
 from kronfit.spacetime.estimation.tilted import Sites, Tilted, node_count, tilt
+from kronfit.spacetime.families.base import Sensitivity
 from kronfit.spacetime.search.objective import Undefined
 from kronfit.spacetime.solvers.base import Posterior, Stopping, Sweep
 
@@ -37,7 +38,6 @@ MAX_SWEEPS, MAX_CHORD_STEPS = 60, 8
 COARSE = 2e-3  # the tolerance from which the quadrature need not be exact
 LEAST_DAMPING = 0.1
 NARROWEST = 1e-6  # the least W v at which differences of moments still give W
-DIFFERENCE_ERROR, DIFFERENCE_SWEEPS = 1e-3, 5  # squared, and relative to the first sweep's
 
 
 class Site(NamedTuple):
@@ -97,7 +97,7 @@ class ExpectationPropagation(Approximation):
                 damping, site = max(damping / 2, LEAST_DAMPING), good.towards(site, 0.3)
                 continue
             error = found.slack + found.unsettled
-            if found.slack <= tolerance and found.unsettled <= self._goal(found.slack, tolerance):
+            if found.slack <= tolerance and found.unsettled <= self._goal(found, tolerance):
                 return self._normal(problem, found)
             damping = max(damping / 2, LEAST_DAMPING) if error > last else min(1.3 * damping, 1.0)
             good, last, posterior = found.used, error, None
@@ -105,8 +105,10 @@ class ExpectationPropagation(Approximation):
             del found  # before the next one is made
         raise Undefined
 
-    def _goal(self, slack: float, tolerance: float) -> float:
-        return max(self._finest, 0.05 * min(slack, tolerance) * (slack > 10 * self.settled))
+    def _goal(self, found: Round, tolerance: float) -> float:
+        """How unsettled the means may be left."""
+        finest = max(self._finest, 1e-10 * self.model.n * (found.posterior.rough and tolerance > 0))
+        return max(finest, 0.05 * min(found.slack, tolerance) * (found.slack > 10 * self.settled))
 
     def _first_sites(self, problem: Conditional, guess: Guess) -> tuple[Site, Posterior | None]:
         """Those of the guess or, if it has none, Laplace's, with their factorisation."""
@@ -119,30 +121,34 @@ class ExpectationPropagation(Approximation):
         return Site(total(guess.weights), total(guess.a), centre), None
 
     def _beside(self, problem: Conditional, near: Evaluation, shift: Array) -> Normal:
-        """The gap that `near` left between the sites used and asked for is kept as it was."""
+        """One sweep, with the gap that `near` left between the sites used and asked for."""
         assert near.sites is not None
-        site = self._first_sites(problem, self._guess(near, shift))[0]
-        gap, errors = self.sites.total(near.sites.weights - near.weights), []
+        site = self._first_sites(problem, self._guess(problem.x, near, shift))[0]
+        gap = self.sites.total(near.sites.weights - near.weights)
         site = site._replace(precision=site.precision - gap)
-        while True:
-            found = self._round(problem, site, 0.0, None, near.sites.nodes)
-            site = found.asked._replace(precision=found.asked.precision - gap)
-            change = (site.precision - found.used.precision) * found.variance
-            errors.append(inner(change, change))
-            if (
-                errors[-1] <= DIFFERENCE_ERROR * errors[0] + 1e-14
-                or len(errors) == DIFFERENCE_SWEEPS
-            ):
-                return self._normal(problem, found)
+        return self._normal(problem, self._round(problem, site, 0.0, None, near.sites.nodes))
 
-    def _guess(self, near: Evaluation, shift: Array) -> Guess:
+    def _own_curvature(self, problem: Conditional, point: Evaluation) -> tuple[Array, Array]:
+        """A site's precision is already its curvature. Within it, each row has its own."""
+        assert point.sites is not None
+        sites, tangent, expected = self.sites, point.tangent[: self.p], point.sites.expected_weights
+        slope = point.sites.growth * point.sites.weights
+        if expected is None:
+            return np.zeros((self.p, self.p)), slope
+        means = sites.total(tangent * sites.shares(problem, point.eta))
+        excess, pooled = expected - point.weights, sites.total(expected - point.weights)
+        pulls = sites.total(tangent * excess) - means * pooled
+        within = weighted_gram(tangent, excess) - weighted_gram(means, pooled)
+        return within - weighted_gram(pulls, point.variances[sites.first]), slope
+
+    def _guess(self, x: Array, near: Evaluation, shift: Array) -> Guess:
         if near.sites is None:
             return Guess(
                 near.eta + near.shift + shift, near.weights, near.a + near.u - near.weights * shift
             )
         own = near.sites
-        change = np.clip(own.growth * shift, -1, 1)
-        weights = own.weights * np.exp(change)
+        direct = sum((x[j] - near.x[j]) * slope for j, slope in own.by_family.items())
+        weights = own.weights * np.exp(np.clip(own.growth * shift + direct, -1, 1))
         return Guess(near.eta + shift, weights, near.a - (own.weights + weights) / 2 * shift)
 
     def _round(
@@ -183,7 +189,7 @@ class ExpectationPropagation(Approximation):
             parts = posterior, sweep, variance, tilted, nodes, inner(change, change) / 4, unsettled
             best = Round(Site(precision, a, f), asked, *parts)
             stale = best.slack > tolerance > 0 and (unsettled < best.slack or gap > 0.3 * last)
-            if stale or unsettled <= self._goal(best.slack, tolerance):
+            if stale or unsettled <= self._goal(best, tolerance):
                 break
             slope, sd = asked.slope, np.sqrt(tilted.variance)
         if best is None:
@@ -193,36 +199,41 @@ class ExpectationPropagation(Approximation):
     def _normal(self, problem: Conditional, found: Round) -> Normal:
         sites, tilted, (_, slope, f) = self.sites, found.tilted, found.used
         value = float((tilted.log_integral - 0.5 * np.log(found.variance)).sum())
-        value += problem.log_constant() - 0.5 * (inner(slope, f) + found.posterior.logdet())
+        value += problem.log_constants.sum() - 0.5 * (inner(slope, f) + found.posterior.logdet())
         shares = sites.shares(problem, problem.fixed + sites.on_rows(f))
-        a, by_family, pooled = slope, {}, sites.cell is not None
-        if pooled or problem.values:
-            score, *parts = tilted.average(problem, sites, partial(_derivatives, problem, pooled))
-            slots = self.model.parameters.family_slots.values()
-            by_family = dict(zip(slots, zip(parts[::2], parts[1::2], strict=True), strict=True))
+        a, expected = slope, None
+        if sites.cell is not None:
+            score, expected = tilted.average(problem, sites, partial(_slopes, problem))
             a = score + sites.on_rows(slope - sites.total(score)) * shares
-        asked = found.asked.precision
-        by_mean = -tilted.third / tilted.variance**3
-        growth = np.clip(
-            by_mean * asked / (asked * asked + (1e-3 / found.variance) ** 2),
-            -3 / self.model.unit - 2,
-            3 / self.model.unit + 2,
-        )
-        state = SiteState(sites.on_rows(asked) * shares, sites.on_rows(growth), found.nodes)
+        effects = tilted.by_family(problem, sites) if problem.values else {}
+        by_family = {slot: (own.log_density, own.score) for slot, own in effects.items()}
         solved = found.posterior, found.sweep, value, found.slack + found.unsettled
-        return Normal(
-            sites.on_rows(f),
-            a,
-            *solved,
-            by_family,
-            sites=state,
-            average=partial(tilted.average, problem, sites),
-        )
+        state = self._state(problem, found, effects, shares, expected)
+        average = partial(tilted.average, problem, sites)
+        return Normal(sites.on_rows(f), a, *solved, by_family, sites=state, average=average)
+
+    def _state(
+        self,
+        problem: Conditional,
+        found: Round,
+        effects: dict[int, Sensitivity],
+        shares: Array | float,
+        expected: Array | None,
+    ) -> SiteState:
+        sites, tilted, asked = self.sites, found.tilted, found.asked.precision
+        inverse = asked / (asked * asked + (1e-3 / found.variance) ** 2)  # bounded, near 0
+        steepest, parameters = 3 / self.model.unit + 2, self.model.parameters
+        growth = np.clip(-tilted.third / tilted.variance**3 * inverse, -steepest, steepest)
+        at, slopes = parameters.position, parameters.slopes(problem.x)
+        by_family = {
+            at[slot]: sites.on_rows(sites.total(own.weight) * inverse * slopes[at[slot]])
+            for slot, own in effects.items()
+        }
+        cavity = 1 / found.variance - found.used.precision, (found.variance - tilted.variance) / 2
+        weights = sites.on_rows(asked) * shares
+        return SiteState(weights, sites.on_rows(growth), found.nodes, by_family, cavity, expected)
 
 
-def _derivatives(problem: Conditional, score: bool, eta: Array, unbounded: Array) -> list[Array]:
-    """The `score` if asked for; then each family parameter's effect on density and on score."""
-    found = [problem.slopes(eta).score * (eta == unbounded) if score else 0 * eta]
-    for own in problem.sensitivities(eta).values():
-        found += [own.log_density, own.score * (eta == unbounded)]
-    return found
+def _slopes(problem: Conditional, eta: Array, unbounded: Array) -> list[Array]:
+    """The score and the weight, which are zero beyond the link's domain."""
+    return [slope * (eta == unbounded) for slope in problem.slopes(eta)[:2]]

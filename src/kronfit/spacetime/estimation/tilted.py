@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from kronfit.arrays import Array
-from kronfit.linalg.blas import matmul
+from kronfit.linalg.blas import CACHED, matmul
 from kronfit.spacetime.estimation.conditional import Conditional
 from kronfit.spacetime.estimation.model import Model
+from kronfit.spacetime.families.base import Sensitivity
 from kronfit.spacetime.families.quadrature import hermite, panels
 from kronfit.spacetime.fields.grid import distinct_cells
 from kronfit.spacetime.fields.targets import BLOCK, blocks
 
-CACHED = 1 << 16  # the entries of an array that stays in the processor's cache
 FEWEST_NODES, NODES_PER_SD = 7, 10
 IRREGULAR_NODES = 32  # where the likelihood may have a kink or a second peak
 WIDE = 4.5  # the sd, in widths of the likelihood's bend, past which it falls between the nodes
@@ -87,6 +87,8 @@ class Tilted(NamedTuple):
     f: Array
     sd: Array
     z: Array
+    #: For blocks of the nodes, the log kernel of each row, if the family has parameters.
+    kernels: list[tuple[slice, Array]]
 
     def average(self, problem: Conditional, sites: Sites, measure: Measure) -> Array:
         """By row, the means of what `measure` gives for eta, inside its domain and as it is."""
@@ -96,6 +98,27 @@ class Tilted(NamedTuple):
             mass, found = sites.on_rows(self.mass[part]), measure(problem.inside(eta), eta)
             total += np.array([np.where(mass > 1e-30, mass * x, 0.0).sum(axis=0) for x in found])
         return np.asarray(total)
+
+    def by_family(self, problem: Conditional, sites: Sites) -> dict[int, Sensitivity]:
+        """For each of the family's free parameters, its mean effects on each row.
+
+        That on the log density is a difference, which costs far less at every node than derivatives
+        do. By Stein's identity, the others follow from its regressions on polynomials in f.
+        """
+        linear, found = (self.z * self.sd - self.shift) / self.variance, {}
+        square = (1 + linear * self.third / self.variance) / self.variance - linear * linear
+        for slot, step, moved in problem.nudged():
+            sums = np.zeros((3, problem.model.n))
+            for part, kernel in self.kernels:
+                eta = problem.fixed + sites.on_rows(self.f + self.z[part] * self.sd)
+                mass, change = sites.on_rows(self.mass[part]), moved.log_kernel(problem.inside(eta))
+                change = np.where(mass > 1e-30, mass * (change - kernel), 0.0)
+                sums[0] += change.sum(axis=0)
+                for total, polynomial in zip(sums[1:], (linear, square), strict=True):
+                    total += np.einsum("kn,kn->n", change, sites.on_rows(polynomial[part]))
+            sums[0] += moved.log_constants - problem.log_constants
+            found[slot] = Sensitivity(*sums / step)
+        return found
 
 
 def tilt(
@@ -119,9 +142,12 @@ def tilt(
     logs -= slope * sd
     logs *= z
     logs += log_weights
+    kernels = []
     for part in blocks(len(z), problem.model.n * BLOCK / CACHED):
         eta = problem.fixed + sites.on_rows(f + z[part] * sd)
-        logs[part] += sites.total(problem.log_kernel(problem.inside(eta)))
+        kernel = problem.log_kernel(problem.inside(eta))
+        logs[part] += sites.total(kernel)
+        kernels += [(part, kernel)] * bool(problem.values)
     top = logs.max(axis=0)
     logs -= top
     mass = np.exp(np.maximum(logs, -200.0, out=logs), out=logs)
@@ -137,4 +163,5 @@ def tilt(
     variance = np.maximum(second - mean * mean, 0.1)
     third = third - mean * (3 * second - 2 * mean * mean)
     log_integral = top + np.log(moments[0] * sd)
-    return Tilted(log_integral, mean * sd, variance * sd * sd, third * sd**3, mass, f, sd, z)
+    cumulants = mean * sd, variance * sd * sd, third * sd**3
+    return Tilted(log_integral, *cumulants, mass, f, sd, z, kernels)

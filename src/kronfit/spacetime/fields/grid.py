@@ -5,7 +5,7 @@ Blocks of vectors have one vector a row: (k, rows) on the data, and (k, *grid.sh
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any
@@ -121,6 +121,8 @@ class Dimension:
     def at_rows(self, matrix: Array, rows: Array | slice) -> Array:
         """Columns for the factor's points, turned into columns for these rows."""
         if self.loadings is None:
+            if matrix.flags.f_contiguous:  # `take` would first copy it
+                return matrix.T.take(self.index[rows], axis=0).T
             return matrix.take(self.index[rows], axis=1)
         return (self.loadings[self.index[rows]] @ matrix.T).T
 
@@ -180,10 +182,6 @@ class Grid:
         """The field at these parameters: the same object as last time if none of its own moved."""
         self._last = field = self._last.at(theta)
         return field
-
-
-Join = Callable[[Array, Array], Array]
-Expand = Callable[[int, Array], Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -254,9 +252,7 @@ class Field:
                 sums[slot] = self.variance * inner(gram, factor.derivative(name))
         return sums
 
-    def matrices(
-        self, first: int = 0, join: Join = np.kron, expand: Expand = lambda axis, m: m
-    ) -> Iterator[tuple[int, Array]]:
+    def matrices(self, first: int = 0) -> Iterator[tuple[int, Array]]:
         """The derivatives, by slot, of the covariance of the axes from `first` on.
 
         The one in the variance comes first; times the variance, it is the covariance itself.
@@ -264,12 +260,12 @@ class Field:
         axes = [
             j for j, d in enumerate(self.grid.dimensions) if j >= first and d.source is not None
         ]
-        parts = {j: expand(j, self.factors[j].matrix) for j in axes}
-        yield self.grid.slot, reduce(join, parts.values()) if parts else np.ones((1, 1))
+        parts = {j: self.factors[j].matrix for j in axes}
+        yield self.grid.slot, reduce(np.kron, parts.values()) if parts else np.ones((1, 1))
         for j in axes:
             for name, slot in self.slots(j).items():
-                moved = parts | {j: expand(j, self.variance * self.factors[j].derivative(name))}
-                yield slot, reduce(join, moved.values())
+                moved = parts | {j: self.variance * self.factors[j].derivative(name)}
+                yield slot, reduce(np.kron, moved.values())
 
     def covariance(self, first: int = 0) -> Array:
         return self.variance * next(self.matrices(first))[1]

@@ -1,4 +1,4 @@
-"""A maximum with its covariance: climb, take the Hessian by differences, end on a Newton step."""
+"""A maximum with its covariance: climb, take the Hessian, and end on a Newton step."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import numpy as np
 from kronfit.arrays import Array
 from kronfit.progress import Progress
 from kronfit.spacetime.search.climb import backtrack, climb
+from kronfit.spacetime.search.hessian import differenced_curvature
 from kronfit.spacetime.search.objective import Bounds, Objective, P, Stalled, Step, Undefined
 from kronfit.spacetime.search.quadratic import Peak, examine
 
@@ -79,26 +80,3 @@ def maximise(
         if attempt and gain < rules.slight_gain:
             return Maximum(point, 0 * step, peak)
     raise Stalled("the estimates kept moving", point.x)
-
-
-def differenced_curvature(
-    objective: Objective[P], point: P, bounds: Bounds, report: Progress
-) -> Array:
-    """Minus the Hessian, by forward differences of the gradient: rough ones, if those will do."""
-    rules, known = objective.settings, objective.known
-    se = 1 / np.sqrt(np.maximum(point.curvature.diagonal(), 1e-12))
-    steps, wider = (np.clip(k * se, a, b) for k, a, b in (rules.difference, rules.rough_difference))
-    hessian, base = point.curvature.copy(), point.gradient
-    if rough := rules.noisy or (objective.costly and len(steps) > known + 2):
-        other = objective.gradient_beside(point.x, point, True)
-        error = np.abs((other - base) * se).max(initial=0)
-        rough = rules.noisy or bool(error < rules.difference_error * (wider / se).min())
-        steps, base = (wider, other) if rough else (steps, base)
-    steps = np.where(point.x + steps > bounds.high, -steps, steps)
-    for j in range(known, len(steps)):
-        x = point.x.copy()
-        x[j] += steps[j]
-        hessian[j] = (base - objective.gradient_beside(x, point, rough)) / steps[j]
-        report.advance(note=f"standard errors: {j + 1} of {len(steps)}")
-    hessian[:known, known:] = hessian[known:, :known].T
-    return (hessian + hessian.T) / 2

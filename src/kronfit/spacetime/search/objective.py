@@ -7,6 +7,8 @@ scales where 1 is a sizeable change.
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, TypeVar
 
+import numpy as np
+
 from kronfit.arrays import Array
 
 
@@ -97,12 +99,19 @@ class Undefined(ArithmeticError):
     """The objective has no value at this point."""
 
 
+class Gradient(NamedTuple):
+    """If the value is stationary in a hidden `state` that was not quite settled, `by_state` is its
+    slope in that state. Differences of the gradient are then corrected to the second order."""
+
+    by_x: Array
+    state: Array = np.zeros(0)
+    by_state: Array = np.zeros(0)
+
+
 class Objective(Protocol[P]):
     settings: Settings
     #: How many of the first coordinates are coefficients, which are never flat or at a bound.
     p: int
-    #: How many of the first coordinates have an exact block in `Point.curvature`.
-    known: int
     #: The largest slack that a final answer may have.
     settled: float
     #: Whether rough evaluations save enough time to be worth trying for the Hessian.
@@ -111,8 +120,12 @@ class Objective(Protocol[P]):
     def evaluate(self, x: Array, near: P, tolerance: float, rough: bool = False) -> P:
         """With a slack within `tolerance`, starting from what was learnt at `near`."""
 
-    def gradient_beside(self, x: Array, near: P, rough: bool) -> Array:
+    def gradient_beside(self, x: Array, near: P, rough: bool) -> Gradient:
         """The gradient a tiny step from `near`, with the same errors, so that they cancel."""
+
+    def coefficient_curvature(self, point: P) -> tuple[Array, Array]:
+        """Their block of the curvature; and as rows, the directions in which it is in doubt,
+        which it makes orthonormal."""
 
 
 class Bounds(NamedTuple):

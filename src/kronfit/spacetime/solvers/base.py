@@ -14,6 +14,8 @@ from kronfit.arrays import Array
 from kronfit.spacetime.fields.grid import Field, Grid
 from kronfit.spacetime.fields.targets import Target, blocks
 
+MAX_SIGNAL = 300  # the ratio of signal to noise past which single precision loses too many digits
+
 
 class Sweep(NamedTuple):
     """diag(V), and the gradient of the log-determinant in the parameters at fixed weights."""
@@ -26,12 +28,12 @@ class Stopping(NamedTuple):
     """When an iterative solve may stop. The exact solvers ignore it.
 
     It starts from the last answer to the same `key`. It stops when each residual is `accuracy`
-    times its right-hand side, or `reduction` times what it was at the start. The default accuracy
+    times its right-hand side, or `reduction` times what it was at the start. An accuracy of 0
     lets K (b - W x) stand for x, although that magnifies the error by the signal-to-noise ratio.
     """
 
     key: str | None = None
-    accuracy: float | Array | None = None
+    accuracy: float | Array = 0.0
     reduction: float = 0.0
 
 
@@ -131,10 +133,10 @@ def noise_of(weights: Array, variance: float) -> Array:
     return 1 / np.where(np.abs(weights) < floor, floor, weights)
 
 
-def filtered_diagonal(noise: Array, inverse: Array, prior: Array) -> Array:
-    """diag(N - N (P + N)^-1 N), by whichever of two forms does not cancel."""
-    share = noise * inverse.diagonal()
-    return noise * np.where(np.abs(share) < 0.5, 1 - share, np.einsum("ij,ij->j", inverse, prior))
+def filtered_diagonal(noise: Array, inverse: Array, times_prior: Array) -> Array:
+    """diag(N - N G N) for G = (P + N)^-1, from diag(G) or, if that would cancel, from diag(G P)."""
+    share = noise * inverse
+    return noise * np.where(np.abs(share) < 0.5, 1 - share, times_prior)
 
 
 class Cost(NamedTuple):

@@ -10,11 +10,11 @@ from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.limits import memory_budget, require_memory
 from kronfit.spacetime.fields.centred import markov_parts
-from kronfit.spacetime.fields.grid import Grid, distinct_cells
+from kronfit.spacetime.fields.grid import Grid
 from kronfit.spacetime.fields.knots import spatial_axis
 from kronfit.spacetime.solvers.augmented import Augmented, NoField
 from kronfit.spacetime.solvers.base import Cost, Solver
-from kronfit.spacetime.solvers.dense import Dense
+from kronfit.spacetime.solvers.dense import Dense, ordered_cells
 from kronfit.spacetime.solvers.iterative import Iterative
 from kronfit.spacetime.solvers.markov import Markov
 from kronfit.spacetime.solvers.remainder import WithRemainder
@@ -59,11 +59,12 @@ class Job(NamedTuple):
             *self._structured(),
             *self._uncentred(),
         ]
+        # Finding the distinct cells takes a sort, which is not worth it where they are many.
+        hopeless = rows > 1e5 and max(g.size for g in grids) > 1e5
         if not any(grid.approximate for grid in grids):
-            # Counting the distinct cells takes a sort, which is not worth it where they are many.
-            hopeless = rows > 1e5 and max(g.size for g in grids) > 1e5
-            cells = rows if hopeless else len(distinct_cells(grids, rows)[0])
-            found.append(Candidate("dense", Dense.cost(grids, cells), partial(Dense, grids, rows)))
+            first, cell = (np.arange(rows),) * 2 if hopeless else ordered_cells(grids)
+            cost = Dense.cost(grids, first, self.columns)
+            found.append(Candidate("dense", cost, partial(Dense, grids, first, cell)))
         return sorted(found, key=lambda o: (o.cost.memory > memory_budget(), o.cost.seconds))
 
     def _uncentred(self) -> Iterator[Candidate]:

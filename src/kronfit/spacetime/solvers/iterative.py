@@ -114,10 +114,10 @@ class IterativePosterior(Posterior):
         return result
 
     def solve(self, block: Array, stopping: Stopping = PLAIN) -> Array:
-        solver, result, accuracy = self._solver, np.empty_like(block), stopping.accuracy
-        if accuracy is None:
-            signal = sum(m.values.max() * m.by_time.sum() for m in self._modes)
-            accuracy = float(np.clip(0.03 / (1 + signal), 1e-12, 1e-5))
+        solver, result = self._solver, np.empty_like(block)
+        signal = sum(m.values.max() * m.by_time.sum() for m in self._modes)
+        safe = np.clip(0.03 / (1 + signal), 1e-12, 1e-5)
+        accuracy = np.where(stopping.accuracy, stopping.accuracy, safe)
         for part in blocks(len(block), solver.size):
             key = f"{stopping.key} {len(block)} {part.start}"
             rhs = self._whiten([p.scatter(block[part]) for p in self._projections])

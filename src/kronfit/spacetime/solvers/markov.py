@@ -15,7 +15,16 @@ from kronfit.arrays import Array
 from kronfit.linalg.blas import matmul, product_for, routine
 from kronfit.spacetime.fields.grid import Field, Grid
 from kronfit.spacetime.fields.targets import Target, blocks, grouped, prior_variance
-from kronfit.spacetime.solvers.base import PLAIN, Cost, Posterior, Solver, Stopping, Sweep, seconds
+from kronfit.spacetime.solvers.base import (
+    MAX_SIGNAL,
+    PLAIN,
+    Cost,
+    Posterior,
+    Solver,
+    Stopping,
+    Sweep,
+    seconds,
+)
 from kronfit.spacetime.solvers.observations import (
     Coupled,
     Observations,
@@ -23,7 +32,6 @@ from kronfit.spacetime.solvers.observations import (
     stacked_projection,
 )
 
-MAX_SIGNAL = 300  # the ratio of signal to noise past which single precision loses too many digits
 SINGLE_FROM = 80  # states, from which rough steps gain from single precision
 
 

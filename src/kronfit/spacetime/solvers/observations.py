@@ -82,7 +82,8 @@ class Uncoupled(Observations):
             self._pivots[t] = diagonal
             inverse = invert_factored(lower)
         # Off the diagonal the product keeps its relative accuracy however large the noise is.
-        variances = filtered_diagonal(noise, inverse, predicted)
+        times_prior = np.einsum("ij,ij->j", inverse, predicted)
+        variances = filtered_diagonal(noise, inverse.diagonal(), times_prior)
         inverse *= noise
         np.multiply(inverse, -noise[:, None], out=out)
         diagonal[:] = variances
