@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from threading import Lock
 from typing import Any
 
 QUIET_SECONDS = 1.5
@@ -19,13 +20,15 @@ class Progress:
         self._began = time.monotonic()
         self._done = 0
         self._bar: Any = None
+        self._lock = Lock()
 
     def advance(self, steps: int = 1, note: str = "") -> None:
         self._done += steps
         if not self._visible or time.monotonic() - self._began < QUIET_SECONDS:
             return
-        if self._bar is None:
-            self._bar = _open_bar(self._total)
+        with self._lock:
+            if self._bar is None:
+                self._bar = _open_bar(self._total)
         text = f"{self._title} {note}"
         self._bar.update(self._bar.task_ids[0], completed=self._done, description=text)
         self._bar.refresh()

@@ -12,7 +12,7 @@ from kronfit.spacetime.search.objective import EXACT, Bounds, Gradient, Point, S
 class Plain:
     """A function with its gradient, and a curvature that tells nothing."""
 
-    settings, p, settled, costly = EXACT, 0, 1e-9, False
+    settings, p, settled, costly, workers = EXACT, 0, 1e-9, False, 1
 
     def __init__(self, value, gradient):
         self.value, self.gradient = value, gradient

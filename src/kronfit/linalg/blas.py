@@ -7,6 +7,7 @@ times slower than staying with one. Heavy work therefore goes through SciPy's, f
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import cache, reduce
 from threading import Lock
 from typing import Any
@@ -16,10 +17,12 @@ from scipy.linalg import blas, lapack
 from threadpoolctl import ThreadpoolController
 
 from kronfit.arrays import Array
+from kronfit.linalg.unlocked import call, in_columns
 
 THREADED_FROM = 400  # the order of matrix from which a second thread pays
 CACHED = 1 << 16  # the entries of an array that stays in the processor's cache
-_choosing = Lock()
+UNLOCKED_FROM = 1_500_000  # the multiplications from which a call should let other threads run
+_choosing, _allowed = Lock(), ContextVar("kronfit_threads", default=0)
 
 
 @cache
@@ -38,22 +41,37 @@ def _pools() -> ThreadpoolController:
 def threads_for(order: float) -> Iterator[None]:
     """Use one thread while the matrices are too small to gain from more.
 
-    A pool may belong to the whole process. One that is on one thread already is therefore left
-    alone: a fit in another thread may have put it there, and would be undone by restoring that 1.
+    The others are then spare for `in_parallel`, unless the order is 0. A pool may belong to the
+    whole process. One that is on one thread already is therefore left alone: a fit in another
+    thread may have put it there, and would be undone by restoring that 1.
     """
     with ExitStack() as stack:
         if order < THREADED_FROM:
             with _choosing:
+                stack.callback(_allowed.reset, _allowed.set(allowed_threads() if order else 1))
                 pools = _pools().lib_controllers
                 if wide := [pool.filepath for pool in pools if pool.num_threads != 1]:
                     stack.enter_context(_pools().select(filepath=wide).limit(limits=1))
         yield
 
 
+def allowed_threads() -> int:
+    """As many as the BLAS was given, so that one setting governs both."""
+    return _allowed.get() or min((pool.num_threads for pool in _pools().lib_controllers), default=1)
+
+
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b` for matrices, in C order, with no copy of an operand in either order."""
     if not (a.size and b.size):
         return np.zeros((a.shape[0], b.shape[1]), a.dtype)
+    if a.size * b.shape[1] >= UNLOCKED_FROM and len(a) > 1 and a.dtype == b.dtype:
+        flip_a, flip_b = not in_columns(a.T), not in_columns(b.T)
+        left, right = b if flip_b else b.T, a if flip_a else a.T
+        if in_columns(left) and in_columns(right) and a.shape[1] == len(b):
+            product = np.empty((len(a), b.shape[1]), a.dtype)
+            shape = b"T" if flip_b else b"N", b"T" if flip_a else b"N", b.shape[1], *a.shape
+            call("gemm", a.dtype, *shape, 1.0, left, right, 0.0, product.T)
+            return product
     flip_a, flip_b = not a.flags.c_contiguous, not b.flags.c_contiguous
     if len(a) == 1:
         gemv = routine("gemv", np.result_type(a, b))

@@ -4,6 +4,18 @@ import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.linalg.blas import routine
+from kronfit.linalg.unlocked import call, in_columns
+
+SMALL = 64  # up to this order, the calls cost more than the arithmetic
+HALVED_ABOVE = 112
+
+
+def _writable(matrix: Array, overwrite: bool = True) -> Array:
+    if matrix.shape != (len(matrix),) * 2:
+        raise ValueError("the matrix must be square")
+    if overwrite and in_columns(matrix) and matrix.flags.writeable:
+        return matrix
+    return np.array(matrix, np.float32 if matrix.dtype == np.float32 else float, order="F")
 
 
 def invert_triangle(lower: Array) -> Array:
@@ -11,21 +23,33 @@ def invert_triangle(lower: Array) -> Array:
 
     Halving puts most of the work into TRMM, which runs about twice as fast as TRTRI.
     """
-    half = len(lower) // 2
-    if half <= 32:
+    if len(lower) <= SMALL:
         return routine("trtri", lower.dtype)(lower, 1, 0, 1)[0]
-    top = lower[:half, :half] = invert_triangle(lower[:half, :half])
-    bottom = lower[half:, half:] = invert_triangle(lower[half:, half:])
-    trmm = routine("trmm", lower.dtype)
-    corner = trmm(-1.0, top, lower[half:, :half], 1, 1)
-    lower[half:, :half] = trmm(1.0, bottom, corner, 0, 1, 0, 0, 1)
+    lower = _writable(lower)
+    _invert_in_place(lower)
     return lower
+
+
+def _invert_in_place(lower: Array) -> None:
+    if len(lower) <= HALVED_ABOVE:
+        call("trtri", lower.dtype, b"L", b"N", len(lower), lower)
+        return
+    half = (len(lower) + 15) // 32 * 16
+    top, corner, bottom = lower[:half, :half], lower[half:, :half], lower[half:, half:]
+    for side, sign, part in ((b"R", -1.0, top), (b"L", 1.0, bottom)):
+        _invert_in_place(part)
+        call("trmm", lower.dtype, side, b"L", b"N", b"N", *corner.shape, sign, part, corner)
 
 
 def cholesky_or_none(matrix: Array, overwrite: bool = False) -> Array | None:
     """The lower Cholesky factor, from the lower triangle, if the matrix is positive definite."""
-    lower, info = routine("potrf", matrix.dtype)(matrix, 1, 1, overwrite)
-    return None if info else lower
+    if (n := len(matrix)) <= SMALL:
+        lower, failed = routine("potrf", matrix.dtype)(matrix, 1, 1, overwrite)
+    else:
+        lower = _writable(matrix, overwrite and matrix.flags.f_contiguous)
+        failed = call("potrf", lower.dtype, b"L", n, lower)
+        call("laset", lower.dtype, b"U", n - 1, n - 1, 0.0, 0.0, lower[:, 1:])
+    return None if failed else lower
 
 
 def cholesky(matrix: Array) -> Array:
@@ -37,7 +61,11 @@ def cholesky(matrix: Array) -> Array:
 
 def half_inverse(lower: Array) -> Array:
     """The lower triangle of a matrix's inverse, from its Cholesky factor, which is overwritten."""
-    return routine("lauum", lower.dtype)(invert_triangle(lower), 1, 1)[0]
+    lower = invert_triangle(lower)
+    if len(lower) <= SMALL:
+        return routine("lauum", lower.dtype)(lower, 1, 1)[0]
+    call("lauum", lower.dtype, b"L", len(lower), lower)
+    return lower
 
 
 def invert_factored(lower: Array) -> Array:

@@ -20,7 +20,9 @@ import numpy as np
 from scipy.linalg import eigh
 
 from kronfit.arrays import Array
+from kronfit.limits import memory_budget
 from kronfit.linalg.blas import inner, matmul, weighted_gram
+from kronfit.linalg.cores import workers_for
 from kronfit.spacetime.estimation.conditional import Conditional
 from kronfit.spacetime.estimation.mode import SETTLED
 from kronfit.spacetime.estimation.model import Model
@@ -30,7 +32,8 @@ from kronfit.spacetime.search.quadratic import refined
 from kronfit.spacetime.solvers.augmented import LowRank
 from kronfit.spacetime.solvers.base import Posterior, Stopping, Sweep
 
-COSTLY = 4e8  # the work of a pass from which differences are tried in single precision
+SLOW = 5e-3  # the predicted seconds of an evaluation from which threads take several at once
+COSTLY = 3e7  # the work of a pass from which differences are tried in single precision
 #: The bound on the error of the coefficients' curvature, as a share of it, past which a direction
 #: is differenced; and the most directions that are. The error is usually a tenth of its bound.
 DOUBTFUL, MOST_DOUBTFUL = 0.08, 3
@@ -121,6 +124,10 @@ class Approximation(ABC):
         #: Single precision is too coarse for the flat prior of REML.
         self._may_be_rough = solver.can_be_rough and not (solver.exact and reml)
         self.costly = self._may_be_rough and solver.order**2 * model.n > COSTLY
+        self.workers = 1
+        if solver.exact and model.cost.seconds > SLOW:  # the iterative one remembers its solves
+            room = int(memory_budget() / 2 / model.cost.memory)
+            self.workers = max(min(workers_for(solver.order), room), 1)
 
     @abstractmethod
     def approximate(self, problem: Conditional, guess: Guess, tolerance: float) -> Normal:

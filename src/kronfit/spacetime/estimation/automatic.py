@@ -21,6 +21,7 @@ SKEWED = 0.1  # see `Evaluation.skewness`
 BROKEN = 1.0  # the skewness past which Laplace's method has peaks that the likelihood lacks
 #: An estimate has hardly moved if by less than either: in standard errors, or as a share of itself.
 HARDLY = 0.15, 0.012
+NEAR = 0.1  # the gain left to a search when the test is first made
 STALE = 0.3  # how far a parameter may move, on its working scale, before the test is made again
 
 
@@ -74,7 +75,8 @@ class Vetting:
         if point.skewness > SKEWED:
             raise LaplaceInDoubt(self._sound)
         self._sound, rules = point, self._settings
-        near = step.expected_gain < rules.rough_until and not (rules.noisy and point.rough)
+        near = step.expected_gain < max(NEAR, rules.rough_until)
+        near = near and not (rules.noisy and point.rough)
         if near and self._tested is None:
             self.confirm(point, np.linalg.inv(refined(point.curvature, [])))
 

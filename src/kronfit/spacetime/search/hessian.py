@@ -1,11 +1,14 @@
 """Minus the Hessian, by forward differences of the gradient wherever the objective lacks it."""
 
+from functools import partial
+
 import numpy as np
 from scipy.linalg import block_diag
 
 from kronfit.arrays import Array
+from kronfit.linalg.cores import in_parallel
 from kronfit.progress import Progress
-from kronfit.spacetime.search.objective import Bounds, Objective, P
+from kronfit.spacetime.search.objective import Bounds, Gradient, Objective, P
 
 
 def differenced_curvature(
@@ -17,27 +20,28 @@ def differenced_curvature(
     lengths = np.linalg.norm(doubtful, axis=1)
     directions = block_diag(doubtful / lengths[:, None], np.eye(len(point.x) - p))
     se = 1 / np.sqrt(np.maximum(point.curvature.diagonal(), 1e-12))
-    steps, wider = (
-        np.clip(k * np.r_[lengths, se[p:]], a, b)
-        for k, a, b in (rules.difference, rules.rough_difference)
-    )
-    rough = rules.noisy or (objective.costly and len(steps) > 2)
-    base = objective.gradient_beside(point.x, point, rough)
-    if rough and not rules.noisy:
-        error = np.abs((base.by_x - point.gradient) * se).max()
-        if error < rules.difference_error * (wider / np.r_[lengths, se[p:]]).min():
-            steps = wider
-        else:
-            base, rough = objective.gradient_beside(point.x, point, False), False
-    steps = wider if rules.noisy else steps
-    steps[(point.x + steps[:, None] * directions > bounds.high).any(axis=1)] *= -1
+    scales = np.r_[lengths, se[p:]]
 
-    falls, states, by_states = (np.zeros((len(steps), len(part))) for part in base)
-    for j, (step, direction) in enumerate(zip(steps, directions, strict=True)):
-        moved = objective.gradient_beside(point.x + step * direction, point, rough)
-        for rows, before, after in zip((falls, states, by_states), base, moved, strict=True):
-            rows[j] = (before - after) / step
-        report.advance(note=f"standard errors: {j + 1} of {len(steps)}")
+    def gradient(rough: bool, step: Array) -> Gradient:
+        report.advance(note="standard errors")
+        return objective.gradient_beside(point.x + step, point, rough)
+
+    for rough in (True, False) if rules.noisy or objective.costly else (False,):
+        size, least, most = rules.rough_difference if rough else rules.difference
+        steps = np.clip(size * scales, least, most)
+        steps[(point.x + steps[:, None] * directions > bounds.high).any(axis=1)] *= -1
+        moves = [0 * point.x, *(steps[:, None] * directions)]
+        # The first few show whether the rest are worth taking.
+        first = objective.workers
+        base, *moved = in_parallel(partial(gradient, rough), moves[:first], first)
+        error = np.abs((base.by_x - point.gradient) * se).max(initial=0)
+        if rules.noisy or error < rules.difference_error * np.abs(steps / scales).min(initial=1):
+            break
+    moved += in_parallel(partial(gradient, rough), moves[first:], first)
+    falls, states, by_states = (
+        (before - np.reshape([own[k] for own in moved], (len(steps), len(before)))) / steps[:, None]
+        for k, before in enumerate(base)
+    )
 
     # Make the known block agree with the differences along their directions (Schnabel 1983).
     known = block_diag(block, np.zeros((len(point.x) - p,) * 2))

@@ -30,10 +30,10 @@ class Settings:
     sufficient_rise: float = 1e-4
     #: An evaluation may be off by this share of the gain, and is rough until the gain is this low.
     error_share: float = 0.03
-    rough_until: float = 0.1
+    rough_until: float = 5e-3
     #: The climb ends below this gain and step, or after so many steps of negligible gain.
     final_gain: float = 5e-4
-    final_step: float = 1e-3
+    final_step: float = 5e-3
     negligible_gain: float = 1e-6
     idle_steps: int = 12
     #: On a ridge that is all but flat it ends after so many steps that each gain less than this,
@@ -116,6 +116,8 @@ class Objective(Protocol[P]):
     settled: float
     #: Whether rough evaluations save enough time to be worth trying for the Hessian.
     costly: bool
+    #: How many gradients may be taken at once.
+    workers: int
 
     def evaluate(self, x: Array, near: P, tolerance: float, rough: bool = False) -> P:
         """With a slack within `tolerance`, starting from what was learnt at `near`."""

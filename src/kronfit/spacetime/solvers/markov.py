@@ -5,7 +5,7 @@ the smoother's backward pass (Koopman and Shephard 1992), whatever the number of
 """
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from scipy.linalg import block_diag
 
 from kronfit.arrays import Array
 from kronfit.linalg.blas import matmul, product_for, routine
+from kronfit.linalg.cores import in_parallel, workers_for
 from kronfit.spacetime.fields.grid import Field, Grid
 from kronfit.spacetime.fields.targets import Target, blocks, grouped, prior_variance
 from kronfit.spacetime.solvers.base import (
@@ -31,8 +32,11 @@ from kronfit.spacetime.solvers.observations import (
     Uncoupled,
     stacked_projection,
 )
+from kronfit.spacetime.solvers.segments import Segment, segments
 
-SINGLE_FROM = 80  # states, from which rough steps gain from single precision
+PARALLEL_FROM = 1e8  # times by states cubed, from which a pass pays for starting threads
+COLUMNS_PER_THREAD = 8
+SINGLE_FROM = 56  # states, from which rough steps gain from single precision
 
 
 class Markov(Solver):
@@ -108,23 +112,38 @@ class MarkovPosterior(Posterior):
         )
         store = np.empty((keep or times, states, states), dtype)
         self._filtered = [store[t % len(store)].T for t in range(times)]
-        predicted = np.empty_like(self._prior, order="F")
-        for t, filtered in enumerate(self._filtered):
-            np.multiply(self._prior, self._innovation[t], out=predicted)
-            if t:
-                _accumulate(predicted, self._carry(t), self._filtered[t - 1])
-            self._seen.update(t, predicted, filtered)
+        self._segments = [Segment(0, 0, times)]
+        self._workers = workers_for(states) if times * states**3 > PARALLEL_FROM else 1
+        if self._workers > 1 and keep is None and weights.min() >= 0:
+            slowest = np.abs([field.chain.transition for field in fields]).max(axis=0)
+            self._segments = segments(slowest, 1e-6 if self.rough else 1e-12, self._workers)
+        in_parallel(self._filter, self._segments, self._workers)
         if self._seen.negative or not np.isfinite(self.logdet()):
             raise np.linalg.LinAlgError("the posterior precision is not positive definite")
+
+    def _filter(self, segment: Segment) -> None:
+        predicted, spare = (np.empty_like(self._prior, order="F") for _ in range(2))
+        last = self._prior
+        for t in range(segment.begin, segment.stop):
+            np.multiply(self._prior, self._innovation[t], out=predicted)
+            if t:
+                _accumulate(predicted, self._carry(t), last)
+            last = self._filtered[t] if t >= segment.first else spare
+            self._seen.update(t, predicted, last, t >= segment.first)
 
     def _carry(self, t: int) -> Any:
         phi = self._transition[t]
         return phi * phi if isinstance(phi, float) else np.outer(phi, phi).T
 
     def logdet(self) -> float:
-        return self._seen.logdet
+        return self._seen.logdet()
 
     def solve(self, block: Array, stopping: Stopping = PLAIN) -> Array:
+        if (count := min(self._workers, len(block) // COLUMNS_PER_THREAD)) < 2:
+            return self._solve(block)
+        return np.vstack(in_parallel(self._solve, np.array_split(block, count), count))
+
+    def _solve(self, block: Array) -> Array:
         cells = self._projection.scatter(block).reshape(len(block), self._times, self._states)
         b = np.ascontiguousarray(cells.transpose(1, 0, 2), self._prior.dtype)
         x, carried = np.empty_like(b), np.zeros_like(b[0])
@@ -140,26 +159,33 @@ class MarkovPosterior(Posterior):
             carried *= phi
         return self._projection.gather(x.transpose(1, 0, 2)).astype(float, copy=False)
 
-    def _backward(self) -> Iterator[tuple[int, Array]]:
+    def _backward(self, segment: Segment) -> Iterator[tuple[int, Array]]:
         """Each time's diagonal block of G on the states, last first. It is then overwritten."""
-        later = np.zeros_like(self._prior, order="F")
-        for t in reversed(range(self._times)):
-            later = self._seen.smooth(t, self._filtered[t], later)
-            yield t, later
+        later = None
+        for step in range(segment.begin, segment.stop):
+            t, own = self._times - 1 - step, step >= segment.first
+            later = self._seen.smooth(t, self._filtered[t], later, own)
+            if own:
+                yield t, later
             later *= self._carry(t)
 
     def sweep(self, parameters: int) -> Sweep:
-        by_prior = np.zeros_like(self._prior)
         by_transition, by_innovation = np.zeros((2, len(self.fields), self._times))
         transitions = [field.chain.transition.tolist() for field in self.fields]
         spans = list(enumerate(self._spans))
-        for t, block in self._backward():
-            _accumulate(by_prior, self._innovation[t], block)
-            for k, own in spans:
-                by_innovation[k, t] = _inner(block[own, own], self._prior[own, own])
-                for j, other in spans if t else ():
-                    shared = _inner(block[own, other], self._filtered[t - 1][own, other])
-                    by_transition[k, t] += 2 * transitions[j][t] * shared
+
+        def smooth(segment: Segment) -> Array:
+            by_prior = np.zeros_like(self._prior)
+            for t, block in self._backward(segment):
+                _accumulate(by_prior, self._innovation[t], block)
+                for k, own in spans:
+                    by_innovation[k, t] = _inner(block[own, own], self._prior[own, own])
+                    for j, other in spans if t else ():
+                        shared = _inner(block[own, other], self._filtered[t - 1][own, other])
+                        by_transition[k, t] += 2 * transitions[j][t] * shared
+            return by_prior
+
+        by_prior = reduce(np.add, in_parallel(smooth, self._segments, self._workers))
         gradient = np.zeros(parameters)
         for (k, own), field in zip(spans, self.fields, strict=True):
             field.add_chain_gradient(gradient, by_transition[k], by_innovation[k])
@@ -190,7 +216,7 @@ class MarkovPosterior(Posterior):
                     variance[rows] -= np.einsum("ij,ij->i", matmul(y, block), y)
 
         settle(self._times, None)
-        for t, block in self._backward():
+        for t, block in self._backward(Segment(0, 0, self._times)):
             settle(t, block)
             if t <= first:
                 break

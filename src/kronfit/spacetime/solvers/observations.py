@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from kronfit.arrays import Array
-from kronfit.linalg.blas import eigh, matmul, routine
+from kronfit.linalg.blas import eigh, matmul, product_for, routine
 from kronfit.linalg.symmetric import cholesky, invert, invert_factored, invert_indefinite
 from kronfit.spacetime.fields.grid import Grid, Projection
 from kronfit.spacetime.fields.targets import grouped
@@ -32,21 +32,27 @@ def stacked_projection(grids: Sequence[Grid]) -> Projection:
 class Observations(ABC):
     """Square matrices are symmetric and in Fortran order unless said otherwise."""
 
-    #: After all the updates: log det(I + K W), and the negative eigenvalues of K^-1 + W.
-    logdet = 0.0
+    #: After all the updates, the number of negative eigenvalues of K^-1 + W.
     negative = 0
 
     @abstractmethod
-    def update(self, t: int, predicted: Array, out: Array) -> None:
-        """Write (predicted^-1 + Omega)^-1 to `out`."""
+    def update(self, t: int, predicted: Array, out: Array, record: bool) -> None:
+        """Write (predicted^-1 + Omega)^-1 to `out`. Only if `record` does it count in `logdet`."""
+
+    @abstractmethod
+    def logdet(self) -> float:
+        """log det(I + K W), after all the updates."""
 
     @abstractmethod
     def weigh(self, t: int, block: Array) -> Array:
         """block Omega."""
 
     @abstractmethod
-    def smooth(self, t: int, filtered: Array, later: Array) -> Array:
-        """This time's block of G, from what later times pass back, which may be overwritten."""
+    def smooth(self, t: int, filtered: Array, later: Array | None, record: bool) -> Array:
+        """This time's block of G, from what later times pass back, which may be overwritten.
+
+        Only if `record` does it set this time's `variances`.
+        """
 
     @abstractmethod
     def variances(self) -> Array:
@@ -57,7 +63,7 @@ class Uncoupled(Observations):
     """Each row sees one state, so an update is one inverse: F = N - N (P + N)^-1 N."""
 
     def __init__(self, projection: Projection, weights: Array, times: int, prior: Array) -> None:
-        self._squared, self._gemm = projection.squared, routine("gemm", prior.dtype)
+        self._squared, self._product = projection.squared, product_for(len(prior))
         self._weights = self._squared.scatter(weights[None]).reshape(times, -1).astype(prior.dtype)
         self._noise = noise_of(self._weights, float(prior.diagonal().max()))
         self._signed = list(self._noise.min(axis=1) < 0)
@@ -67,11 +73,10 @@ class Uncoupled(Observations):
         self._signed_logdet = 0.0
         self._stride = self._noise.shape[1] + 1
 
-    @property
-    def logdet(self) -> float:  # type: ignore[override]
+    def logdet(self) -> float:
         return self._signed_logdet + float(np.log(self._pivots**2 / self._positive).sum())
 
-    def update(self, t: int, predicted: Array, out: Array) -> None:
+    def update(self, t: int, predicted: Array, out: Array, record: bool) -> None:
         noise, diagonal = self._positive[t], out.T.reshape(-1)[:: self._stride]
         out[...] = predicted
         diagonal += noise
@@ -79,7 +84,8 @@ class Uncoupled(Observations):
             inverse = self._invert_signed(out, -1)
         else:
             lower = cholesky(out)
-            self._pivots[t] = diagonal
+            if record:
+                self._pivots[t] = diagonal
             inverse = invert_factored(lower)
         # Off the diagonal the product keeps its relative accuracy however large the noise is.
         times_prior = np.einsum("ij,ij->j", inverse, predicted)
@@ -100,7 +106,7 @@ class Uncoupled(Observations):
             self._signed_logdet += logdet
         except np.linalg.LinAlgError:  # later times may yet make up for it
             inverse = self._invert_signed(system, 1)
-        self._gemm(1.0, scaled.T, matmul(inverse, scaled).T, 1.0, out, 0, 1, 1)
+        out += matmul(matmul(inverse, scaled).T, scaled).T
 
     def _invert_signed(self, matrix: Array, sign: int) -> Array:
         inverse, logdet, found = invert_indefinite(matrix)
@@ -111,16 +117,24 @@ class Uncoupled(Observations):
     def weigh(self, t: int, block: Array) -> Array:
         return block * self._weights[t]
 
-    def smooth(self, t: int, filtered: Array, later: Array) -> Array:
-        weights = self._weights[t]
-        product = self._gemm(1.0, later, filtered)
-        self._variances[t] = filtered.diagonal() - np.einsum("ij,ij->j", product, filtered)
-        product *= weights
-        later -= product
-        later.T.reshape(-1)[:: self._stride] += weights  # U = M (I - F W) + W
-        product = self._gemm(-1.0, filtered, later, 0.0, product, 0, 0, 1)
-        product *= weights[:, None]
-        later += product  # (I - W F) U
+    def smooth(self, t: int, filtered: Array, later: Array | None, record: bool) -> Array:
+        """W - W F W + (I - W F) M (I - F W), where M is `later`."""
+        weights, variances = self._weights[t], filtered.diagonal()
+        if later is None:
+            later = filtered * -weights
+            later *= weights[:, None]
+            later.T.reshape(-1)[:: self._stride] += weights
+        else:
+            product = self._product(filtered.T, later.T).T
+            variances = variances - np.einsum("ij,ij->j", product, filtered)
+            product *= weights
+            later -= product
+            later.T.reshape(-1)[:: self._stride] += weights  # U = M (I - F W) + W
+            product = self._product(later.T, filtered.T).T
+            product *= weights[:, None]
+            later -= product  # (I - W F) U
+        if record:
+            self._variances[t] = variances
         return later
 
     def variances(self) -> Array:
@@ -137,15 +151,19 @@ class Coupled(Observations):
         parts = [omega[t * n : (t + 1) * n, t * n : (t + 1) * n] for t in range(times)]
         self._omega = [part.toarray() for part in parts] if n <= 150 else parts
         self._rows = grouped(projection.index[0] // n, times)
-        self._variances = np.empty(len(weights))
+        self._variances, self._logdets = np.empty(len(weights)), np.empty(times)
 
-    def update(self, t: int, predicted: Array, out: Array) -> None:
+    def logdet(self) -> float:
+        return float(self._logdets.sum())
+
+    def update(self, t: int, predicted: Array, out: Array, record: bool) -> None:
         system = self._omega[t] @ predicted.T
         system.reshape(-1)[:: self._states + 1] += 1
         lu, _, solved, info = routine("gesv")(system.T, predicted, overwrite_a=1)
         if info:
             raise np.linalg.LinAlgError("the posterior precision is singular")
-        self.logdet += float(np.log(np.abs(lu.diagonal())).sum())
+        if record:
+            self._logdets[t] = np.log(np.abs(lu.diagonal())).sum()
         np.add(solved, solved.T, out=out)
         out *= 0.5
         if self._signed:
@@ -154,14 +172,16 @@ class Coupled(Observations):
     def weigh(self, t: int, block: Array) -> Array:
         return (self._omega[t] @ block.T).T
 
-    def smooth(self, t: int, filtered: Array, later: Array) -> Array:
+    def smooth(self, t: int, filtered: Array, later: Array | None, record: bool) -> Array:
         omega, rows = self._omega[t], self._rows[t]
+        later = np.zeros_like(filtered) if later is None else later
         gain = matmul(filtered, later)
         smoothed = filtered.T - matmul(gain, filtered)
         assert self._projection.weight is not None
         state, weight = self._projection.index[:, rows] % self._states, self._projection.weight
-        pairs = smoothed[state[:, None], state]
-        self._variances[rows] = np.einsum("ain,an,in->n", pairs, weight[:, rows], weight[:, rows])
+        if record:
+            pairs, own = smoothed[state[:, None], state], weight[:, rows]
+            self._variances[rows] = np.einsum("ain,an,in->n", pairs, own, own)
         half = omega @ (gain + 0.5 * self.weigh(t, smoothed) - 0.5 * np.eye(self._states))
         later -= half.T
         later -= half
