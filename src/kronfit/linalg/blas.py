@@ -64,7 +64,7 @@ def matmul(a: Array, b: Array) -> Array:
     """`a @ b` for matrices, in C order, with no copy of an operand in either order."""
     if not (a.size and b.size):
         return np.zeros((a.shape[0], b.shape[1]), a.dtype)
-    if a.size * b.shape[1] >= UNLOCKED_FROM and len(a) > 1 and a.dtype == b.dtype:
+    if a.size * b.shape[1] >= UNLOCKED_FROM and min(len(a), b.shape[1]) > 1 and a.dtype == b.dtype:
         flip_a, flip_b = not in_columns(a.T), not in_columns(b.T)
         left, right = b if flip_b else b.T, a if flip_a else a.T
         if in_columns(left) and in_columns(right) and a.shape[1] == len(b):
@@ -76,15 +76,39 @@ def matmul(a: Array, b: Array) -> Array:
     if len(a) == 1:
         gemv = routine("gemv", np.result_type(a, b))
         return gemv(1.0, b if flip_b else b.T, a[0], trans=flip_b)[None]
+    if b.shape[1] == 1:
+        return matmul(b.T, a.T).T
     gemm = routine("gemm", np.result_type(a, b))
     return gemm(1.0, b if flip_b else b.T, a if flip_a else a.T, trans_a=flip_b, trans_b=flip_a).T
+
+
+def transposed(matrix: Array, dtype: Any = float) -> Array:
+    """A transposed copy in C order, made in strips that stay in the cache."""
+    result, step = (
+        np.empty(matrix.shape[::-1], dtype),
+        max(CACHED // 4 // (matrix.shape[1] or 1), 32),
+    )
+    for start in range(0, len(matrix), step):
+        result[:, start : start + step] = matrix[start : start + step].T
+    return result
 
 
 def weighted_gram(rows: Array, weights: Array) -> Array:
     """rows diag(weights) rows'."""
     if len(rows) < 32 or not weights.min(initial=0.0) >= 0:
         return matmul(rows * weights, rows.T)
-    upper = routine("syrk")(1.0, (rows * np.sqrt(weights)).T, trans=1)
+    return summed_gram((rows * np.sqrt(weights))[None], np.ones(1))
+
+
+def summed_gram(blocks: Array, weights: Array) -> Array:
+    """The sum of weight B B' over the matrices B of `blocks`."""
+    blocks, (order, width) = np.ascontiguousarray(blocks), blocks.shape[1:]
+    upper = np.zeros((order, order), blocks.dtype, "F")
+    for block, weight in zip(blocks, weights.tolist(), strict=True):
+        if block.size * order < UNLOCKED_FROM or width == 1:
+            routine("syrk", block.dtype)(weight, block.T, 1.0, upper, 1, 0, 1)
+        else:
+            call("syrk", block.dtype, b"U", b"T", order, width, weight, block.T, 1.0, upper)
     return upper + np.triu(upper, 1).T
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kronfit.arrays import Array
-from kronfit.linalg.blas import routine
+from kronfit.linalg.blas import matmul, routine
 from kronfit.linalg.unlocked import call, in_columns
 
 SMALL = 64  # up to this order, the calls cost more than the arithmetic
@@ -56,6 +56,18 @@ def cholesky(matrix: Array) -> Array:
     """The lower Cholesky factor. A matrix in Fortran order is overwritten."""
     if (lower := cholesky_or_none(matrix, overwrite=True)) is None:
         raise np.linalg.LinAlgError("the matrix is not positive definite")
+    return lower
+
+
+def signed_cholesky(matrix: Array, positive: int) -> Array:
+    """L, where the matrix is L S L' and S is diagonal: so many times 1, and then -1."""
+    if positive == len(matrix):
+        return cholesky(matrix)
+    first, rest, lower = slice(positive), slice(positive, None), np.zeros(matrix.shape, order="F")
+    if positive:
+        lower[first, first] = top = cholesky(matrix[first, first])
+        lower[rest, first] = matmul(matrix[rest, first], invert_triangle(top).T)
+    lower[rest, rest] = cholesky(matmul(lower[rest], lower[rest].T) - matrix[rest, rest])
     return lower
 
 

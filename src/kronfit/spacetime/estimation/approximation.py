@@ -278,20 +278,20 @@ class Approximation(ABC):
         information is at least the sum of its squared scores by row, `scatter`.
         """
         model, p, slopes = self.model, self.p, self.model.parameters.slopes(problem.x)
-        information, least = -matmul(moves, forces.T), np.zeros(len(moves))
-        for j, slot in enumerate([None] * p + model.parameters.free):
-            if slot is None or slot in direct:
-                effect = (
-                    model.coefficients.columns[j] if slot is None else slopes[j - p] * direct[slot]
-                )
-                moves[j] += effect
+        effects, least = np.empty_like(moves[p:]), np.zeros(len(moves))
+        for j, slot in enumerate(model.parameters.free):
+            if slot in direct:
+                moves[p + j] += slopes[j] * direct[slot]
+                effects[j] = moves[p + j]
             else:
-                effect = -forces[j] / np.maximum(problem.information(eta), 1e-300)
-                least[j] = 0.0 if model.family.quadratic else scatter[slot] * slopes[j - p] ** 2
-            information[j] -= matmul(effect[None], forces.T)[0]
+                shift = forces[p + j] / np.maximum(problem.information(eta), 1e-300)
+                np.subtract(moves[p + j], shift, out=effects[j])
+                least[p + j] = 0.0 if model.family.quadratic else scatter[slot] * slopes[j] ** 2
+        moves[:p] += model.coefficients.columns[:p]
+        information = np.zeros((len(moves),) * 2)
+        information[:p, :p] = -matmul(moves[:p], forces[:p].T)
+        information[p:, p:] = matmul(effects, forces[p:].T) / -2
         information = (information + information.T) / 2
-        information[p:] /= 2
-        information[p:, :p] = information[:p, p:] = 0.0
         np.fill_diagonal(information, np.maximum(information.diagonal(), least))
         return information
 

@@ -11,8 +11,9 @@ from kronfit.linalg.blas import inner
 from kronfit.spacetime.estimation.model import Model
 from kronfit.spacetime.families.base import Response, Sensitivity, Slopes, Values
 from kronfit.spacetime.solvers.augmented import LowRank
-from kronfit.spacetime.solvers.base import Posterior
+from kronfit.spacetime.solvers.base import Columns, Posterior
 
+ROUGH_TRIES = 8  # factorisations, after which rounding may be what keeps an iteration from settling
 NUDGE = 1e-6  # of a working parameter
 
 
@@ -24,6 +25,7 @@ class Conditional:
 
     def __init__(self, model: Model, x: Array, reml: bool = False, rough: bool = False) -> None:
         self.model, self.x, self.reml, self.rough = model, x, reml and model.p > 0, rough
+        self._tries = 0
         self.theta = model.parameters.natural(x)
         self.values = model.parameters.family_values(self.theta)
         self.fixed = model.coefficients.offset if reml else model.coefficients.eta(x)
@@ -90,5 +92,9 @@ class Conditional:
     def condition(self, weights: Array) -> Posterior:
         if not np.isfinite(weights).all():
             raise np.linalg.LinAlgError("the weights are not finite")
-        posterior = self.model.solver.condition(self.theta, weights, self.rough)
-        return LowRank(posterior, self.model.coefficients.columns) if self.reml else posterior
+        self._tries += 1
+        rough = self.rough and (self._tries <= ROUGH_TRIES or not self.model.solver.exact)
+        posterior = self.model.solver.condition(self.theta, weights, rough)
+        return (
+            LowRank(posterior, Columns(self.model.coefficients.columns)) if self.reml else posterior
+        )

@@ -27,7 +27,7 @@ from kronfit.spacetime.estimation.approximation import (
     SiteState,
 )
 from kronfit.spacetime.estimation.conditional import Conditional
-from kronfit.spacetime.estimation.mode import find_mode
+from kronfit.spacetime.estimation.mode import chord_step, find_mode
 from kronfit.spacetime.estimation.model import Model
 from kronfit.spacetime.estimation.tilted import Sites, Tilted, node_count, tilt
 from kronfit.spacetime.families.base import Sensitivity
@@ -107,8 +107,8 @@ class ExpectationPropagation(Approximation):
 
     def _goal(self, found: Round, tolerance: float) -> float:
         """How unsettled the means may be left."""
-        finest = max(self._finest, 1e-10 * self.model.n * (found.posterior.rough and tolerance > 0))
-        return max(finest, 0.05 * min(found.slack, tolerance) * (found.slack > 10 * self.settled))
+        share = 0.05 * (found.slack > 10 * self.settled or found.posterior.rough)
+        return max(self._finest, share * min(found.slack, tolerance))
 
     def _first_sites(self, problem: Conditional, guess: Guess) -> tuple[Site, Posterior | None]:
         """Those of the guess or, if it has none, Laplace's, with their factorisation."""
@@ -169,12 +169,15 @@ class ExpectationPropagation(Approximation):
         sd, best, gap = np.sqrt(variance), None, math.inf
         nodes = node_count(problem, sites, sd, tolerance > COARSE) if nodes is None else nodes
         for _ in range(MAX_CHORD_STEPS):
-            rhs = precision * f + slope
-            moved = posterior.solve(
-                (sites.on_rows(rhs) * shares)[None], Stopping("mode", 1e-9, 1e-2)
+            known = None
+            if best and model.solver.exact and posterior.rough:
+                known = sites.on_rows(best.used.slope) * shares
+            rows = sites.on_rows(f), known, sites.on_rows(slope) * shares
+            before, f = (
+                f,
+                chord_step(posterior, *rows, Stopping("mode", 1e-9, 1e-2))[0][sites.first],
             )
-            before, f = f, moved[0, sites.first]
-            a = rhs - precision * f
+            a = slope - precision * (f - before)
             tilted = tilt(problem, sites, f, a, cavity, sd, nodes)
             excess = tilted.shift / tilted.variance
             last, gap = gap, inner(tilted.shift, excess)

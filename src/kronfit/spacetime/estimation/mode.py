@@ -71,6 +71,20 @@ def shifted_mode(problem: Conditional, eta: Array, anchor: Array) -> Mode:
     return chord.mode(anchor, posterior)
 
 
+def chord_step(
+    posterior: Posterior, f: Array, a: Array | None, score: Array, stopping: Stopping
+) -> tuple[Array, Array]:
+    """The mode, and its a, if each likelihood were normal with this score at f.
+
+    Given the `a` of f it solves for the change, so that rounding errors shrink as the steps do.
+    """
+    if a is None:
+        moved = posterior.solve((posterior.weights * f + score)[None], stopping)[0]
+    else:
+        moved = f + posterior.solve((score - a)[None])[0]
+    return moved, score - posterior.weights * (moved - f)
+
+
 def weight_error(problem: Conditional, found: Array, factorised: Array) -> float:
     """About the most that stale weights do to the log-likelihood, which is of the second order."""
     drift = (found - factorised) / (np.abs(factorised) + 0.25 / problem.model.unit**2)
@@ -105,9 +119,10 @@ class _Chord:
         finest = 1e-9 if exact else 1e-6 + 1e-9 * model.n
         self.shortened, self.slack = False, math.inf
         for _ in range(steps):
-            rhs = weights * self.f + self.slopes.score
-            f = posterior.solve(rhs[None], Stopping("mode", 1e-9, 1e-2 if steps > 1 else 1e-4))[0]
-            a, change = rhs - weights * f, f - self.f
+            stopping = Stopping("mode", 1e-9, 1e-2 if steps > 1 else 1e-4)
+            known = self.a if exact and posterior.rough else None
+            f, a = chord_step(posterior, self.f, known, self.slopes.score, stopping)
+            change = f - self.f
             size = inner(change * scale, change)
             if not np.abs(change).max() < 0.1 * model.unit and steps > 1:
                 if exact:

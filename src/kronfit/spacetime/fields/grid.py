@@ -270,6 +270,14 @@ class Field:
     def covariance(self, first: int = 0) -> Array:
         return self.variance * next(self.matrices(first))[1]
 
+    def add_markov_gradient(
+        self, gradient: Array, section: Array, transition: Array, innovation: Array
+    ) -> None:
+        """From a gradient in the section's covariance, which is symmetric, and in the chain."""
+        self.add_chain_gradient(gradient, transition, innovation)
+        for slot, slope in self.matrices(1):
+            gradient[slot] += inner(slope, section.T if section.flags.f_contiguous else section)
+
     def add_chain_gradient(self, gradient: Array, transition: Array, innovation: Array) -> None:
         """Turn a gradient in the Markov form into one in the time kernel's parameters."""
         for name, slot in self.slots(0).items():

@@ -13,6 +13,7 @@ from kronfit.spacetime.fields.targets import blocks
 from kronfit.spacetime.posterior.draws import PosteriorSampler
 from kronfit.spacetime.posterior.latent import Latent, Moments
 from kronfit.spacetime.solvers.augmented import LowRank
+from kronfit.spacetime.solvers.base import Columns
 
 MOST_INFLATION = 100.0  # of the variance, for a row that has a coefficient all but to itself
 SWAMPED, DRAWS = 0.3, 100  # below this share, Monte Carlo error in v would swamp 1 - W v
@@ -38,7 +39,8 @@ def leave_one_out(latent: Latent) -> Moments:
     given = variance = np.maximum(latent.variances, 0.0)
     if model.p:
         with threads_for(model.solver.order):
-            variance = given + LowRank(latent.posterior, model.coefficients.columns).added_variances
+            columns = Columns(model.coefficients.columns)
+            variance = given + LowRank(latent.posterior, columns).added_variances
     # 1 - W v is the share of the precision that the other rows give.
     others = 1 - weights * given
     if needs_draws(latent):

@@ -85,7 +85,10 @@ def climb(
             step = step * small
             if accurate:
                 return point, step
-        may_stop, rough = True, point.rough and gain > rules.rough_until
+        far = gain > rules.rough_until or (
+            longest > rules.rough_step and gain > rules.final_gain / 10
+        )
+        may_stop, rough = True, point.rough and far
         found, share = backtrack(objective, point, step, gain, rough)
         if not share:
             if not point.rough and (secants or hessian is not None):

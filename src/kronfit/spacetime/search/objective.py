@@ -31,9 +31,11 @@ class Settings:
     #: An evaluation may be off by this share of the gain, and is rough until the gain is this low.
     error_share: float = 0.03
     rough_until: float = 5e-3
+    #: Or, while any gain is left, until the step is this short.
+    rough_step: float = 0.01
     #: The climb ends below this gain and step, or after so many steps of negligible gain.
     final_gain: float = 5e-4
-    final_step: float = 5e-3
+    final_step: float = 1e-3
     negligible_gain: float = 1e-6
     idle_steps: int = 12
     #: On a ridge that is all but flat it ends after so many steps that each gain less than this,
@@ -55,7 +57,7 @@ class Settings:
     slope_at_bound: float = 0.5
     #: A finite difference is the first number of standard errors, kept between the other two.
     difference: tuple[float, float, float] = (1e-3, 2e-5, 1e-3)
-    rough_difference: tuple[float, float, float] = (0.05, 1e-4, 4e-3)
+    rough_difference: tuple[float, float, float] = (0.05, 1e-4, 8e-3)
     #: The share of a difference that a rough evaluation may get wrong.
     difference_error: float = 5e-3
     #: Whether values have Monte Carlo error, with the same random numbers at every point.
@@ -66,6 +68,7 @@ EXACT = Settings()
 NOISY = replace(
     EXACT,
     rough_until=3.0,
+    rough_step=np.inf,
     final_gain=0.5,
     final_step=0.01,
     stalled_gain=2.0,

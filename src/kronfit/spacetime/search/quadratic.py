@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kronfit.arrays import Array
-from kronfit.linalg.symmetric import root
+from kronfit.linalg.symmetric import cholesky_or_none, root
 from kronfit.spacetime.search.objective import Settings
 
 
@@ -14,6 +14,8 @@ def _positive(matrix: Array) -> Array:
     """A near matrix that is safe to solve with, judged after scaling to a unit diagonal."""
     scale = np.sqrt(np.maximum(np.abs(matrix.diagonal()), 1e-200))
     unit = np.clip(np.nan_to_num(matrix / scale / scale[:, None]), -10, 10)
+    if (lower := cholesky_or_none(unit)) is not None and lower.diagonal().min(initial=1) > 1e-3:
+        return unit * scale * scale[:, None]
     values, vectors = np.linalg.eigh(unit)
     return (vectors * np.maximum(np.abs(values), 1e-10)) @ vectors.T * scale * scale[:, None]
 

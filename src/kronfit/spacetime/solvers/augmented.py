@@ -1,19 +1,20 @@
 """Further small terms on top of any solver, by block solves with it (Woodbury's identity).
 
-With Z the small terms' columns, R R' their prior covariance, J = Z - V W Z and
-C = I + R' Z' W J R, the log-determinant gains log det C and V gains J R C^-1 R' J'.
-REML is the same with the fixed effects as columns, and no I. A term may also be taken away, which
-changes the signs in C and V.
+With Z the small terms' columns, R S R' their prior covariance, J = Z - V W Z and
+C = S + R' Z' W J R, the log-determinant gains log |det C| and V gains J R C^-1 R' J'. S is the
+identity, but with -1 for a term that is taken away. REML is the same with the fixed effects as
+columns, and no S in C.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
+from scipy import sparse
 from scipy.linalg import block_diag
 
 from kronfit.arrays import Array
 from kronfit.linalg.blas import inner, matmul
-from kronfit.linalg.symmetric import cholesky, invert_triangle, root
+from kronfit.linalg.symmetric import invert_triangle, root, signed_cholesky
 from kronfit.spacetime.fields.grid import Field, Grid
 from kronfit.spacetime.fields.targets import (
     Target,
@@ -24,6 +25,7 @@ from kronfit.spacetime.fields.targets import (
 )
 from kronfit.spacetime.solvers.base import (
     PLAIN,
+    Columns,
     Cost,
     Posterior,
     Solver,
@@ -59,26 +61,30 @@ class NoField(Solver, Posterior):
 
 
 class Augmented(Solver):
-    def __init__(self, main: Solver, small: Sequence[Grid], sign: int = 1) -> None:
-        self._sign = sign
-        self.main, self.small, self.grids = main, small, [*main.grids, *small]
+    """`main` with the `added` terms, and less those `taken`, whose covariances are negative."""
+
+    def __init__(self, main: Solver, added: Sequence[Grid], taken: Sequence[Grid] = ()) -> None:
+        self.main, self.small, self.grids = main, [*added, *taken], [*main.grids, *added, *taken]
         self.name, self.exact = main.name, main.exact
-        self.columns = np.concatenate([grid.projection.matrix.T.toarray("C") for grid in small])
-        self.order = max(main.order, len(self.columns))
+        self.can_be_rough = main.can_be_rough and not taken  # or too many digits would cancel
+        self._signs = [1] * len(added) + [-1] * len(taken)
+        matrices = [grid.projection.matrix for grid in self.small]
+        self.columns = Columns(sparse.csr_array(sparse.hstack(matrices)))
+        self.order = max(main.order, sum(grid.size for grid in self.small))
 
     @staticmethod
-    def cost(main: Sequence[Grid], columns: int) -> Cost:
-        """What the columns cost beyond their solves."""
-        rows, r = main[0].rows, float(columns)
-        products = sum(6 * grid.size * sum(grid.shape[1:]) for grid in main)
-        entries = r * (25 * rows + 15 * sum(grid.size for grid in main))
-        return Cost(
-            seconds(r * (2 * r * rows + 10 * r**2 + products), entries), 48 * r * (rows + r)
-        )
+    def cost(main: Sequence[Grid], columns: int, on_states: bool) -> Cost:
+        """What the columns cost beyond their solves. The Markov solver keeps them `on_states`."""
+        rows, r, cells = main[0].rows, float(columns), sum(grid.size for grid in main)
+        products = sum(grid.size * sum(grid.shape[1:]) for grid in main) * (1 if on_states else 6)
+        flops = r * (2 * r * (cells if on_states else rows) + 10 * r**2 + products)
+        entries = r * (5 * rows if on_states else 25 * rows + 15 * cells)
+        return Cost(seconds(flops, entries, 400), 48 * r * (rows + r))
 
     def condition(self, theta: Array, weights: Array, rough: bool = False) -> Posterior:
         fields = [grid.at(theta) for grid in self.small]
-        return SmallTerms(self.main.condition(theta, weights), self.columns, fields, self._sign)
+        base = self.main.condition(theta, weights, rough and self.can_be_rough)
+        return SmallTerms(base, self.columns, fields, self._signs)
 
 
 class LowRank(Wrapped):
@@ -87,82 +93,80 @@ class LowRank(Wrapped):
     `variance_at` is then given the coefficients, whose uncertainty the caller adds.
     """
 
-    _sign = 1
-
-    def __init__(self, base: Posterior, columns: Array) -> None:
+    def __init__(self, base: Posterior, columns: Columns) -> None:
         super().__init__(base, base.weights)
-        self._moved = columns - base.solve(columns * self.weights, Stopping("columns", 1e-9))
-        self._information = self._project(columns, self._moved * self.weights)
-        system, half_prior = self._system()
-        lower = cholesky(system)
+        self._residuals = base.residuals(columns)
+        system, half_prior, self._signs = self._system(self._residuals.information)
+        lower = signed_cholesky(system, int((self._signs > 0).sum()))
         self._logdet = 2 * float(np.log(lower.diagonal()).sum())
-        #: The posterior covariance of the columns' coefficients is half' half.
+        #: The posterior covariance of the columns' coefficients is half' diag(signs) half.
         self.half = matmul(invert_triangle(lower), half_prior.T)
-        self._gain = matmul(self.half, self._moved)
 
-    def _project(self, columns: Array, block: Array) -> Array:
-        return matmul(block, columns.T)
-
-    def _system(self) -> tuple[Array, Array]:
-        return self._information.copy(), np.eye(len(self._information))
+    def _system(self, information: Array) -> tuple[Array, Array, Array]:
+        """C, R and S."""
+        return information.copy(), np.eye(len(information)), np.ones(len(information))
 
     @property
     def added_variances(self) -> Array:
-        return self._sign * np.einsum("ij,ij->j", self._gain, self._gain)
+        moved = self._residuals.expand(self.half)
+        return np.einsum("i,ij,ij->j", self._signs, moved, moved)
 
     def coefficients(self, block: Array) -> Array:
         """The columns' coefficients within `solve(block)`."""
-        return matmul(matmul(block, self._gain.T), self.half)
+        return matmul(matmul(self._residuals.project(block), self.half.T) * self._signs, self.half)
 
     def solve(self, block: Array, stopping: Stopping = PLAIN) -> Array:
-        return self.base.solve(block, stopping) + matmul(
-            self._sign * matmul(block, self._gain.T), self._gain
-        )
+        return self.base.solve(block, stopping) + self._residuals.expand(self.coefficients(block))
 
     def sweep(self, parameters: int) -> Sweep:
         variances, gradient = self.base.sweep(parameters)
-        gradient = gradient - self._sign * self.base.quadratics(
-            self._gain * self.weights, parameters
-        )
-        return Sweep(variances + self.added_variances, gradient)
+        for sign in np.unique(self._signs):
+            own = self._residuals.sweep(self.half[self._signs == sign], parameters)
+            variances, gradient = variances + sign * own.variances, gradient - sign * own.gradient
+        return Sweep(variances, gradient)
 
 
 class SmallTerms(LowRank):
-    def __init__(self, base: Posterior, columns: Array, small: Sequence[Field], sign: int) -> None:
-        self._small, self._sign = small, sign
+    def __init__(
+        self, base: Posterior, columns: Columns, small: Sequence[Field], signs: Sequence[int]
+    ) -> None:
+        self._small, self._term_signs = small, signs
         super().__init__(base, columns)
         self.fields = [*base.fields, *small]
 
     derivatives, quadratics = Posterior.derivatives, Posterior.quadratics
 
-    def _project(self, columns: Array, block: Array) -> Array:
-        return np.hstack([field.grid.projection.scatter(block) for field in self._small])
-
-    def _system(self) -> tuple[Array, Array]:
-        half_prior = block_diag(*(root(self._sign * field.covariance()) for field in self._small))
-        system = matmul(half_prior.T, matmul(self._information, half_prior))
-        return np.eye(len(system)) + self._sign * system, half_prior
+    def _system(self, information: Array) -> tuple[Array, Array, Array]:
+        pairs = zip(self._term_signs, self._small, strict=True)
+        roots = [root(sign * field.covariance()) for sign, field in pairs]
+        half_prior = block_diag(*roots)
+        signs = np.repeat(self._term_signs, [own.shape[1] for own in roots]).astype(float)
+        system = matmul(half_prior.T, matmul(information, half_prior))
+        return system + np.diag(signs), half_prior, signs
 
     def sweep(self, parameters: int) -> Sweep:
-        sweep, start = super().sweep(parameters), 0
-        taken = matmul(self.half, self._information)
-        by_prior = self._information - self._sign * matmul(taken.T, taken)
+        sweep, start, information = super().sweep(parameters), 0, self._residuals.information
+        taken = matmul(self.half, information)
         for field in self._small:
             own = slice(start, start := start + field.grid.size)
+            by_prior = information[own, own] - matmul(taken[:, own].T * self._signs, taken[:, own])
             for slot, slope in field.matrices():
-                sweep.gradient[slot] += inner(by_prior[own, own], slope)
+                sweep.gradient[slot] += inner(by_prior, slope)
         return sweep
 
     def variance_at(self, targets: Sequence[Target]) -> Array:
         main = list(zip(self.base.fields, targets, strict=False))
         small = list(zip(self._small, targets[len(main) :], strict=True))
-        variance = self.base.variance_at(targets[: len(main)])
+        variance, information = (
+            self.base.variance_at(targets[: len(main)]),
+            self._residuals.information,
+        )
         variance = variance + np.sum([prior_variance(*pair) for pair in small], axis=0)
-        response = self._moved * self.weights
+        response = self._residuals.expand(np.eye(len(information))) * self.weights
         for part in blocks(len(variance), len(response) / 2):
             through = np.sum([cross_rows(f, t.take(part), response) for f, t in main], axis=0)
             own = np.hstack([cross_grid(f, t.take(part)) for f, t in small]).T
-            total = through + matmul(self._information, own)
+            total = through + matmul(information, own)
             variance[part] -= (own * (through + total)).sum(axis=0)
-            variance[part] += self._sign * (matmul(self.half, total) ** 2).sum(axis=0)
+            variance[part] += matmul(self._signs[None], matmul(self.half, total) ** 2)[0]
         return variance

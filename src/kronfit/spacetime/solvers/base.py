@@ -6,11 +6,14 @@ the diagonal matrix of weights, V = (K^-1 + W)^-1 and G = W - W V W. K is never 
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from kronfit.arrays import Array
+from kronfit.linalg.blas import matmul
 from kronfit.spacetime.fields.grid import Field, Grid
 from kronfit.spacetime.fields.targets import Target, blocks
 
@@ -38,6 +41,31 @@ class Stopping(NamedTuple):
 
 
 PLAIN = Stopping()
+
+
+class Columns:
+    """Z, from a sparse matrix with a row for each row of the data, or from dense vectors."""
+
+    def __init__(self, given: Array | sparse.csr_array) -> None:
+        self._given = given
+
+    @cached_property
+    def dense(self) -> Array:
+        """One column in each row."""
+        return self._given if isinstance(self._given, np.ndarray) else self._given.T.toarray("C")
+
+    @cached_property
+    def matrix(self) -> sparse.csr_array:
+        return (
+            sparse.csr_array(self._given.T) if isinstance(self._given, np.ndarray) else self._given
+        )
+
+    def project(self, block: Array) -> Array:
+        """Z'b for each vector b."""
+        if isinstance(self._given, np.ndarray):
+            return matmul(block, self._given.T)
+        transposed = self._given.T
+        return np.array([transposed @ vector for vector in block])
 
 
 class Posterior(ABC):
@@ -87,6 +115,47 @@ class Posterior(ABC):
                 for slot, value in field.quadratics(field.scatter(block[part])).items():
                     sums[slot] += value
         return sums
+
+    def residuals(self, columns: Columns) -> "Residuals":
+        return RowResiduals(self, columns)
+
+
+class Residuals(ABC):
+    """J = Z - V W Z: what the posterior leaves unexplained of further columns Z."""
+
+    #: Z'W J.
+    information: Array
+
+    @abstractmethod
+    def project(self, block: Array) -> Array:
+        """J'b for each vector b."""
+
+    @abstractmethod
+    def expand(self, block: Array) -> Array:
+        """J c for each vector c."""
+
+    @abstractmethod
+    def sweep(self, block: Array, parameters: int) -> Sweep:
+        """Sums over the vectors c: of the squares of J c, and of b' dK b where b is W J c."""
+
+
+class RowResiduals(Residuals):
+    def __init__(self, base: Posterior, columns: Columns) -> None:
+        self._base, dense = base, columns.dense
+        self._moved = dense - base.solve(dense * base.weights, Stopping("columns", 1e-9))
+        self.information = columns.project(self._moved * base.weights)
+
+    def project(self, block: Array) -> Array:
+        return matmul(block, self._moved.T)
+
+    def expand(self, block: Array) -> Array:
+        return matmul(block, self._moved)
+
+    def sweep(self, block: Array, parameters: int) -> Sweep:
+        moved = self.expand(block)
+        squares = np.einsum("ij,ij->j", moved, moved)
+        moved *= self._base.weights
+        return Sweep(squares, self._base.quadratics(moved, parameters))
 
 
 class Wrapped(Posterior):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -76,21 +76,29 @@ class Job(NamedTuple):
                 added, taken = [*added, *parts[:2]], [*taken, parts[2]]
             else:
                 added.append(grid)
-        columns = self.columns + sum(grid.size for grid in taken)
-        for own in self._replace(grids=added, columns=columns)._structured() if taken else ():
-            yield _with_small(*own, added, taken, -1)
+        if taken:
+            yield from self._replace(grids=added)._structured(taken)
 
-    def _structured(self) -> Iterator[Candidate]:
+    def _structured(self, taken: Sequence[Grid] = ()) -> Iterator[Candidate]:
         largest = max(self.grids, key=lambda grid: grid.size)
         others = [grid for grid in self.grids if grid is not largest]
+
+        def candidate(
+            kind: Any, arguments: tuple[Any, ...], main: list[Grid], small: list[Grid]
+        ) -> Candidate:
+            """A solver of that `kind` for the `main` terms, with the others on top."""
+            build, width = partial(kind, *arguments), sum(g.size for g in (*small, *taken))
+            cost = kind.cost(*arguments, self.columns + width)
+            if not width:
+                return Candidate(kind.name, cost, build)
+            extra = Augmented.cost(main, width, kind is Markov)
+            cost = Cost(cost.seconds + extra.seconds, cost.memory + extra.memory)
+            return Candidate(kind.name, cost, lambda: Augmented(build(), small, taken))
+
         if (scales := product_scales(largest, self.weights)) is not None:
-            cost = Spectral.cost(largest, self.columns + sum(grid.size for grid in others))
-            yield _with_small(
-                "spectral", cost, partial(Spectral, largest, scales), [largest], others
-            )
+            yield candidate(Spectral, (largest, scales), [largest], others)
         if (strips := strips_of(largest)) is not None:
-            cost = Sparse.cost(largest, strips, self.columns + sum(grid.size for grid in others))
-            yield _with_small("sparse", cost, partial(Sparse, largest, strips), [largest], others)
+            yield candidate(Sparse, (largest, strips), [largest], others)
         for axis in largest.dimensions:
             if axis.factor.chain is None:
                 continue
@@ -99,9 +107,7 @@ class Job(NamedTuple):
             separable = [grid for grid, led in partners.items() if led.section > 1]
             for stacked in dict.fromkeys([(), tuple(separable), tuple(partners)]):
                 states = [main, *(partners[grid] for grid in stacked)]
-                small = [grid for grid in others if grid not in stacked]
-                cost = Markov.cost(states, self.columns + sum(grid.size for grid in small))
-                yield _with_small("markov", cost, partial(Markov, states), states, small)
+                yield candidate(Markov, (states,), states, [g for g in others if g not in stacked])
 
 
 def _aligned(grid: Grid, main: Grid) -> Grid | None:
@@ -112,21 +118,6 @@ def _aligned(grid: Grid, main: Grid) -> Grid | None:
         if same and d.factor.chain is not None and np.array_equal(d.index, time.index):
             return grid.led_by(d.source)
     return None
-
-
-def _with_small(
-    name: str,
-    cost: Cost,
-    build: Callable[[], Solver],
-    main: list[Grid],
-    small: list[Grid],
-    sign: int = 1,
-) -> Candidate:
-    if not small:
-        return Candidate(name, cost, build)
-    extra = Augmented.cost(main, sum(grid.size for grid in small))
-    total = Cost(cost.seconds + extra.seconds, cost.memory + extra.memory)
-    return Candidate(name, total, lambda: Augmented(build(), small, sign))
 
 
 def _best(candidates: list[Candidate]) -> Candidate:

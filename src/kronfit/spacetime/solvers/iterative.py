@@ -51,7 +51,7 @@ class Iterative(Solver):
     def cost(grids: Sequence[Grid], columns: int) -> Cost:
         cells = sum(grid.size for grid in grids)
         steps = (5 if len(grids) == 1 else 25) * (probe_count(cells) / 2 + columns)
-        parts = [Spectral.cost(grid, steps) for grid in grids]
+        parts = [Spectral.cost(grid, (), steps) for grid in grids]
         memory = sum(part.memory for part in parts) + 8 * cells * (20 + 3 * columns) + 4e8
         return Cost(sum(part.seconds for part in parts) + seconds(calls=2e4), memory)
 

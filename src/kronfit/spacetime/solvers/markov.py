@@ -12,15 +12,17 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from kronfit.arrays import Array
-from kronfit.linalg.blas import matmul, product_for, routine
+from kronfit.linalg.blas import matmul, product_for, routine, transposed
 from kronfit.linalg.cores import in_parallel, workers_for
 from kronfit.spacetime.fields.grid import Field, Grid
 from kronfit.spacetime.fields.targets import Target, blocks, grouped, prior_variance
 from kronfit.spacetime.solvers.base import (
     MAX_SIGNAL,
     PLAIN,
+    Columns,
     Cost,
     Posterior,
+    Residuals,
     Solver,
     Stopping,
     Sweep,
@@ -33,6 +35,7 @@ from kronfit.spacetime.solvers.observations import (
     stacked_projection,
 )
 from kronfit.spacetime.solvers.segments import Segment, segments
+from kronfit.spacetime.solvers.states import StateResiduals
 
 PARALLEL_FROM = 1e8  # times by states cubed, from which a pass pays for starting threads
 COLUMNS_PER_THREAD = 8
@@ -90,8 +93,8 @@ class MarkovPosterior(Posterior):
         dtype: Any,
         keep: int | None = None,
     ) -> None:
-        self.fields, self.weights, self._projection = fields, weights, solver.projection
-        self.rough = dtype is np.float32
+        self.fields, self.weights, self.projection = fields, weights, solver.projection
+        self.dtype, self.rough = dtype, dtype is np.float32
         self._times, self._states = times, states = fields[0].grid.times, solver.order
         sizes = [field.grid.section for field in fields]
         ends = np.cumsum(sizes).tolist()
@@ -106,9 +109,9 @@ class MarkovPosterior(Posterior):
             for parts in zip(*(field.chain for field in fields), strict=True)
         )
         self._seen: Observations = (
-            Uncoupled(self._projection, weights, times, self._prior)
-            if len(self._projection.index) == 1
-            else Coupled(self._projection, weights, times)
+            Uncoupled(self.projection, weights, times, self._prior)
+            if len(self.projection.index) == 1
+            else Coupled(self.projection, weights, times)
         )
         store = np.empty((keep or times, states, states), dtype)
         self._filtered = [store[t % len(store)].T for t in range(times)]
@@ -139,25 +142,37 @@ class MarkovPosterior(Posterior):
         return self._seen.logdet()
 
     def solve(self, block: Array, stopping: Stopping = PLAIN) -> Array:
-        if (count := min(self._workers, len(block) // COLUMNS_PER_THREAD)) < 2:
-            return self._solve(block)
-        return np.vstack(in_parallel(self._solve, np.array_split(block, count), count))
+        if len(block) < COLUMNS_PER_THREAD:
+            b = self.projection.scatter(block).T.astype(self.dtype, "C")
+            return self.projection.gather(self.solve_states(b).T.astype(float, "C"))
+        matrix = self.projection.matrix.astype(self.dtype, copy=False)
+        return transposed(matrix @ self.solve_states(matrix.T @ transposed(block, self.dtype)))
 
-    def _solve(self, block: Array) -> Array:
-        cells = self._projection.scatter(block).reshape(len(block), self._times, self._states)
-        b = np.ascontiguousarray(cells.transpose(1, 0, 2), self._prior.dtype)
-        x, carried = np.empty_like(b), np.zeros_like(b[0])
+    def solve_states(self, b: Array) -> Array:
+        """The same on the states at all times, with one vector in each column."""
+        x, width = np.empty_like(b), b.shape[1]
+        count = max(min(self._workers, width // COLUMNS_PER_THREAD), 1)
+        parts = [slice(width * k // count, width * (k + 1) // count) for k in range(count)]
+        by_time = [own.reshape(self._times, self._states, width) for own in (b, x)]
+        in_parallel(lambda part: self._solve(*(own[..., part] for own in by_time)), parts, count)
+        return x
+
+    def _solve(self, b: Array, x: Array) -> None:
         weigh, dot = self._seen.weigh, product_for(self._states)
-        steps = list(zip(range(self._times), self._transition, self._filtered, b, x, strict=True))
+        links = (phi if isinstance(phi, float) else phi[:, None] for phi in self._transition)
+        steps = list(zip(range(self._times), links, self._filtered, b, x, strict=True))
+        carried = np.zeros_like(b[0])
         for t, phi, filtered, b_t, x_t in steps:
             carried = phi * carried
-            carried = np.add(carried, dot(b_t - weigh(t, carried), filtered), x_t)
+            carried = np.add(carried, dot(filtered.T, b_t - weigh(t, carried)), x_t)
         carried = np.zeros_like(b[0])
         for t, phi, filtered, b_t, x_t in reversed(steps):
-            x_t += dot(carried, filtered)
+            x_t += dot(filtered.T, carried)
             carried += b_t - weigh(t, x_t)
             carried *= phi
-        return self._projection.gather(x.transpose(1, 0, 2)).astype(float, copy=False)
+
+    def residuals(self, columns: Columns) -> Residuals:
+        return StateResiduals(self, self.projection, self.solve_states, self.dtype, columns)
 
     def _backward(self, segment: Segment) -> Iterator[tuple[int, Array]]:
         """Each time's diagonal block of G on the states, last first. It is then overwritten."""
@@ -188,9 +203,9 @@ class MarkovPosterior(Posterior):
         by_prior = reduce(np.add, in_parallel(smooth, self._segments, self._workers))
         gradient = np.zeros(parameters)
         for (k, own), field in zip(spans, self.fields, strict=True):
-            field.add_chain_gradient(gradient, by_transition[k], by_innovation[k])
-            for slot, slope in field.matrices(1):
-                gradient[slot] = _inner(slope.T, by_prior[own, own])
+            field.add_markov_gradient(
+                gradient, by_prior[own, own], by_transition[k], by_innovation[k]
+            )
         return Sweep(self._seen.variances(), gradient)
 
     def variance_at(self, targets: Sequence[Target]) -> Array:

@@ -45,7 +45,7 @@ class Observations(ABC):
 
     @abstractmethod
     def weigh(self, t: int, block: Array) -> Array:
-        """block Omega."""
+        """Omega block."""
 
     @abstractmethod
     def smooth(self, t: int, filtered: Array, later: Array | None, record: bool) -> Array:
@@ -66,6 +66,7 @@ class Uncoupled(Observations):
         self._squared, self._product = projection.squared, product_for(len(prior))
         self._weights = self._squared.scatter(weights[None]).reshape(times, -1).astype(prior.dtype)
         self._noise = noise_of(self._weights, float(prior.diagonal().max()))
+        self._columns = list(self._weights[..., None])
         self._signed = list(self._noise.min(axis=1) < 0)
         self._positive = noise_of(np.maximum(self._weights, 0), float(prior.diagonal().max()))
         self._variances = np.empty(self._noise.shape)
@@ -115,7 +116,7 @@ class Uncoupled(Observations):
         return inverse.astype(matrix.dtype, copy=False)
 
     def weigh(self, t: int, block: Array) -> Array:
-        return block * self._weights[t]
+        return block * self._columns[t]
 
     def smooth(self, t: int, filtered: Array, later: Array | None, record: bool) -> Array:
         """W - W F W + (I - W F) M (I - F W), where M is `later`."""
@@ -170,7 +171,7 @@ class Coupled(Observations):
             self.negative += _negatives(out) - _negatives(predicted)
 
     def weigh(self, t: int, block: Array) -> Array:
-        return (self._omega[t] @ block.T).T
+        return self._omega[t] @ block
 
     def smooth(self, t: int, filtered: Array, later: Array | None, record: bool) -> Array:
         omega, rows = self._omega[t], self._rows[t]
@@ -182,7 +183,7 @@ class Coupled(Observations):
         if record:
             pairs, own = smoothed[state[:, None], state], weight[:, rows]
             self._variances[rows] = np.einsum("ain,an,in->n", pairs, own, own)
-        half = omega @ (gain + 0.5 * self.weigh(t, smoothed) - 0.5 * np.eye(self._states))
+        half = omega @ (gain + 0.5 * self.weigh(t, smoothed.T).T - 0.5 * np.eye(self._states))
         later -= half.T
         later -= half
         return later

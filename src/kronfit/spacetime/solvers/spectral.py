@@ -39,7 +39,7 @@ class Spectral(Solver):
         self.grids, self.scales, self.order = [grid], scales, max(grid.shape[1:], default=1)
 
     @staticmethod
-    def cost(grid: Grid, columns: float) -> Cost:
+    def cost(grid: Grid, scales: Sequence[Array], columns: float) -> Cost:
         sizes = np.array(grid.shape[1:], dtype=float)
         flops = 16 * (sizes**3).sum() + 4 * (columns + 2) * grid.size * sizes.sum()
         time = seconds(flops, (40 + 20 * columns) * grid.size + 100 * (sizes**2).sum(), 500)
