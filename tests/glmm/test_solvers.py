@@ -10,7 +10,7 @@ import kronfit as kf
 from kronfit.kernels import KERNELS, factor
 from kronfit.spacetime.estimation.laplace import Laplace
 from kronfit.spacetime.families import FAMILIES
-from kronfit.spacetime.posterior.sums import error_effects, linear_variances
+from kronfit.spacetime.posterior.sums import sum_errors
 from kronfit.spacetime.solvers import sparse
 
 SPACE_TIME = "exponential(x, y):ar1(time)"
@@ -106,9 +106,8 @@ def test_value_gradient_and_posterior(terms, family, solver, monkeypatch):
         group, amounts = np.arange(len(mode)) % 3, np.linspace(-1, 2, len(mode))
         sums = (group == np.arange(3)[:, None]) * amounts
         expected = np.diag(sums @ covariance @ sums.T) + (sums @ effect) ** 2
-        found = linear_variances(latent, new, group, amounts)
-        found += error_effects(latent, new, group, amounts, False)[:, 0] ** 2
-        np.testing.assert_allclose(found, expected, rtol=1e-3)
+        found = sum_errors(latent, new, group, amounts)
+        np.testing.assert_allclose(found.linear + found.effects[:, 0] ** 2, expected, rtol=1e-3)
 
 
 @pytest.mark.parametrize(

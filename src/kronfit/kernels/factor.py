@@ -160,12 +160,10 @@ class Factor:
     def variance(self, points: Array) -> Array:
         return self.kernel.diagonal(points, self.values)
 
-    def extend(self, points: Array, x: Array, axis: int) -> Array:
-        """`cross(points)` applied along `axis`."""
+    def quickly_located(self, points: Array) -> Array | None:
+        """Their positions, if all are this factor's own and `apply` is quicker than `cross`."""
         quick = 4 * len(points) > self.size or (self.size >= LARGE and self._sparse is not None)
-        if quick and (known := self.locate(points)).min() >= 0:
-            return self.apply(x, axis).take(known, axis)
-        return along(self.cross(points), x, axis)
+        return known if quick and (known := self.locate(points)).min() >= 0 else None
 
     def interpolate(self, points: Array, cross: Callable[[], Array]) -> tuple[Array, Array]:
         """The kriging weights of new points, and the variance that they account for."""

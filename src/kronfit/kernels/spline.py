@@ -44,8 +44,8 @@ class Spline:
         """For x from 0 up to `HIGHEST`."""
         flat, (cubic, *lower) = np.ravel(x), self._coefficients
         result = np.empty(flat.size)
-        for start in range(0, flat.size, CACHED // 4):
-            own, total = (whole[start : start + CACHED // 4] for whole in (flat, result))
+        for start in range(0, flat.size, CACHED):
+            own, total = (whole[start : start + CACHED] for whole in (flat, result))
             interval = _interval(own)
             interval -= _FIRST
             cubic.take(interval, out=total, mode="clip")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -10,7 +10,8 @@ import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.kernels.factor import Factor
-from kronfit.linalg.blas import matmul
+from kronfit.linalg.blas import CACHED, along, matmul
+from kronfit.linalg.cores import in_parallel, workers_for
 from kronfit.spacetime.fields.grid import Field, Grid
 from kronfit.spacetime.fields.rows import TermRows
 
@@ -29,6 +30,24 @@ def grouped(code: Array, count: int) -> list[Array]:
     return np.split(np.argsort(code, kind="stable"), ends[:-1])
 
 
+def ascending_rows(matrix: Array, rows: Array) -> Array:
+    """Those rows, with no copy if they are adjacent."""
+    adjacent = len(rows) and rows[-1] - rows[0] < len(rows)
+    return matrix[rows[0] : rows[-1] + 1] if adjacent else matrix[rows]
+
+
+def in_chunks(function: Callable[[Array], Array], points: Array, width: int) -> Array:
+    """A row for each point, a few at a time so that temporaries stay in the cache."""
+    matrix = np.empty((len(points), width))
+
+    def fill(part: slice) -> None:
+        matrix[part] = function(points[part])
+
+    parts = list(blocks(len(points), width * BLOCK / CACHED))
+    in_parallel(fill, parts, workers_for(len(parts) * 8))
+    return matrix
+
+
 def row_kronecker(parts: Sequence[Array], rows: int) -> Array:
     """Row by row, the Kronecker product of the parts' rows."""
     if not parts:
@@ -43,6 +62,8 @@ class Target:
     points: tuple[Array, ...]
     index: tuple[Array, ...]
     multiplier: Array
+    #: The target that this is part of, and along each axis the points that it keeps of that.
+    _whole: tuple["Target", list[Array]] | None = None
     _crosses: dict[Factor, Array] = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -64,17 +85,24 @@ class Target:
         """These rows, with only the points that they use."""
         used = [np.unique(index[rows], return_inverse=True) for index in self.index]
         points = tuple(p[kept] for p, (kept, _) in zip(self.points, used, strict=True))
-        return Target(points, tuple(index for _, index in used), self.multiplier[rows])
+        whole = self, [kept for kept, _ in used]
+        return Target(points, tuple(index for _, index in used), self.multiplier[rows], whole)
 
     def cross(self, field: Field, axis: int) -> Array:
         """The covariances of this target's points with the field's own, along one axis."""
         factor = field.factors[axis]
         if factor not in self._crosses:
-            points = self.points[axis]
-            self._crosses[factor] = matrix = np.empty((len(points), factor.size))
-            for part in blocks(len(points), 16 * factor.size):  # temporaries stay in the cache
-                matrix[part] = factor.cross(points[part])
+            if self._whole and factor in self._whole[0]._crosses:
+                return ascending_rows(self._whole[0]._crosses[factor], self._whole[1][axis])
+            self._crosses[factor] = in_chunks(factor.cross, self.points[axis], factor.size)
         return self._crosses[factor]
+
+    def extend(self, field: Field, axis: int, cells: Array) -> Array:
+        """`cross` applied along that axis of each vector."""
+        factor = field.factors[axis]
+        if (known := factor.quickly_located(self.points[axis])) is not None:
+            return factor.apply(cells, axis + 1).take(known, axis + 1)
+        return along(self.cross(field, axis), cells, axis + 1)
 
     def product(self, parts: Sequence[Array], first: int = 0) -> Array:
         """For each row, the product over the axes from `first` on of a value given per point."""
@@ -97,11 +125,9 @@ def cross_matrix(field: Field, target: Target, rows: Array | slice) -> Array:
     grid = field.grid
     scale = np.ones(grid.rows) if grid.multiplier is None else grid.multiplier
     matrix = np.outer(field.variance * target.multiplier, scale[rows])
-    for d, factor, points, index in zip(
-        grid.dimensions, field.factors, target.points, target.index, strict=True
-    ):
+    for axis, (d, index) in enumerate(zip(grid.dimensions, target.index, strict=True)):
         if d.source is not None:
-            matrix *= d.at_rows(factor.cross(points), rows).take(index, axis=0)
+            matrix *= d.at_rows(target.cross(field, axis), rows).take(index, axis=0)
     return matrix
 
 
@@ -133,12 +159,12 @@ def cross_cells(field: Field, target: Target, cells: Array) -> Array:
         for part in blocks(count, widest):
             x = cells[part]
             for axis in np.argsort(np.divide(shape, field.grid.shape)).tolist():
-                x = field.factors[axis].extend(target.points[axis], x, axis + 1)
+                x = target.extend(field, axis, x)
             result[part] = x.reshape(len(x), -1).take(flat, axis=1)
     else:
         crosses = [target.cross(field, axis) for axis in range(1, len(shape))]
         for part in blocks(count, shape[0] * field.grid.section):
-            x = field.factors[0].extend(target.points[0], cells[part], 1)
+            x = target.extend(field, 0, cells[part])
             x = x.reshape(len(x), shape[0], -1)
             if len(target) < 8 * shape[0]:
                 for rows in blocks(len(target), x[:, 0].size):

@@ -169,14 +169,18 @@ class Latent:
         return targets
 
     def blocks(
-        self, rows: Rows, term: int | None = None, of_mean: bool = False
+        self, rows: Rows, term: int | None = None, of_mean: bool = False, errors: bool = True
     ) -> Iterator[RowBlock]:
-        """The effects are on the centre or, `of_mean`, on the mean, if that differs."""
-        vectors = self._mean_vectors if of_mean or self.point.sites else self._vectors
+        """The effects are on the centre or, `of_mean`, on the mean, if that differs. Without
+        `errors` there are none."""
+        vectors, root = self._vectors[:2], self._root[:, :0]
+        if errors:
+            vectors = self._mean_vectors if of_mean or self.point.sites else self._vectors
+            root = self._root
         model, whole = self.model, self.targets(rows, term)
         beta, by_error = (
             model.coefficients.beta(self.x),
-            model.coefficients.jacobian @ self._root[: model.p],
+            model.coefficients.jacobian @ root[: model.p],
         )
         for part in split([f.grid for f in self.fields], whole, len(rows.offset)):
             targets = [target.take(part) for target in whole]
@@ -185,36 +189,36 @@ class Latent:
                 own = cross_rows(field, target, vectors)
                 sums += own
                 for j in model.parameters.positions([field.grid.slot]):  # the log of a variance
-                    sums[2:] += np.outer(self._root[j], own[0])
-                for j, moved in nudged:
+                    sums[2:] += np.outer(root[j], own[0])
+                for j, moved in nudged if errors else ():
                     change = cross_rows(moved, target, vectors[:1])[0] - own[0]
-                    sums[2:] += np.outer(self._root[j], change / STEP)
+                    sums[2:] += np.outer(root[j], change / STEP)
             if term is None:
                 X = rows.X[part]
                 sums[0] += rows.offset[part] + matmul(beta[None], X.T)[0]
                 sums[2:] += matmul(by_error.T, X.T)
             yield RowBlock(part, targets, sums[0], sums[0] + sums[1], sums[2:])
 
-    def moments(self, rows: Rows, term: int | None = None) -> Moments:
-        """Of eta, or of the one term's contribution to it."""
+    def moments(self, rows: Rows, term: int | None = None, errors: bool = True) -> Moments:
+        """Of eta, or of the one term's contribution. Without `errors` the estimates are exact."""
         result = np.empty((4, len(rows.offset)))
         with threads_for(self.model.solver.order):
-            for block in self.blocks(rows, term) if len(rows.offset) else ():
+            for block in self.blocks(rows, term, errors=errors) if len(rows.offset) else ():
                 latent = np.maximum(self.posterior.variance_at(block.targets), 0.0)
                 latent = np.broadcast_to(latent, block.mode.shape)
                 total = np.einsum("kn,kn->n", block.effects, block.effects)
-                errors = self.errors[1]
+                wider = self.errors[1] if errors else self.posterior
                 total += (
                     latent
-                    if errors is self.posterior
-                    else np.maximum(errors.variance_at(block.targets), latent)
+                    if wider is self.posterior
+                    else np.maximum(wider.variance_at(block.targets), latent)
                 )
                 result[:, block.rows] = block.mode, block.mean, latent, total
         if term is not None or not len(rows.offset):
             return Moments(*result)
         if self._shifts is not None:
             result[1] += np.r_[self._shifts, 0.0][fitted_row(self._problem, rows)]
-        if self.point.sites:
+        if self.point.sites and errors:
             result[3] += result[2] * (self.widening(result[2], self.prior_variances(rows)) - 1)
         return self.at_limits(rows, Moments(*result))
 

@@ -69,8 +69,9 @@ class Predictor:
             raise InputError(f"Each part of a hurdle model has {what} of its own. Use fit.parts.")
         return self.fits[0]
 
-    def moments(self, term: int | None = None) -> list[Moments]:
-        return [f.latent.moments(rows, term) for f, rows in zip(self.fits, self.rows, strict=True)]
+    def moments(self, term: int | None = None, errors: bool = True) -> list[Moments]:
+        pairs = zip(self.fits, self.rows, strict=True)
+        return [fit.latent.moments(rows, term, errors) for fit, rows in pairs]
 
     def forecast(self, moments: Sequence[Moments]) -> tuple[Array, list[Forecast]]:
         """The mean of a new observation, and the predictive law of each factor."""

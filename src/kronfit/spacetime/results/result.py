@@ -170,7 +170,7 @@ class Result(ABC):
     def fitted(self) -> pd.Series:
         """The posterior mean of the response at each fitted row, under the data's index."""
         at = self._at(None)
-        return pd.Series(at.expected(at.moments())[0], at.index, name="fitted")
+        return pd.Series(at.expected(at.moments(errors=False))[0], at.index, name="fitted")
 
     def predict(
         self,
@@ -204,9 +204,7 @@ class Result(ABC):
             )
         at = self._at(new, offset, scale)
         only = at.only("a link scale and terms") if linear else self.primary
-        moments = at.moments(None if term is None else only.term_number(term))
-        if conditional:
-            moments = [m._replace(variance=m.latent) for m in moments]
+        moments = at.moments(None if term is None else only.term_number(term), not conditional)
         self._show_doubts(at)
         if linear:
             return linear_table(at, moments[0], level, threshold, term is None)

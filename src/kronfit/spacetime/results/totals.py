@@ -14,7 +14,7 @@ from scipy.special import expit, logit
 from kronfit.arrays import Array
 from kronfit.spacetime.formula.groups import Grouping
 from kronfit.spacetime.posterior.latent import STEP, Moments
-from kronfit.spacetime.posterior.sums import curved_variances, error_effects, linear_variances
+from kronfit.spacetime.posterior.sums import Curvature, sum_errors
 from kronfit.spacetime.results.estimates import interval_table, z_value
 from kronfit.spacetime.results.predictor import Predictor
 
@@ -28,7 +28,7 @@ class Variances(NamedTuple):
 
 
 def total_table(at: Predictor, grouping: Grouping, level: float) -> pd.DataFrame:
-    (group, index, amounts), moments = grouping, at.moments()
+    (group, index, amounts), moments = grouping, at.moments(errors=False)
     if at.trials is not None:
         amounts = amounts * at.trials
     mean, others = at.expected(moments)
@@ -61,18 +61,16 @@ def _variances(
     latent, parameters, values = fit.latent, fit.model.parameters, fit.family_values
     with np.errstate(over="ignore", invalid="ignore"):
         slope = law.expected_slope(eta.mean, eta.latent, values) * (at.limits[k] == 0)
-    linear, first_order = (
-        linear_variances(latent, rows, group, amounts * slope),
-        fit.design.version == 1,
-    )
-    effects = error_effects(latent, rows, group, amounts * slope, of_mean=not first_order)
-    if first_order:
-        return Variances(linear, 0 * linear, (effects**2).sum(axis=1))
+    if fit.design.version == 1:  # of the first order
+        linear, curved, effects = sum_errors(latent, rows, group, amounts * slope)
+        return Variances(linear, curved, (effects**2).sum(axis=1))
 
     step = 0.01 * np.sqrt(eta.latent)
     with np.errstate(all="ignore"):
         above, below = (law.expected_slope(eta.mean + h, eta.latent, values) for h in (step, -step))
         bend = np.nan_to_num((above - below) / (2 * step * slope), posinf=0.0, neginf=0.0)
+    curvature = Curvature(bend, eta.latent)
+    linear, curved, effects = sum_errors(latent, rows, group, amounts * slope, curvature)
     # Parameters also move the mean through eta's variance, or directly, as zero inflation does.
     changes = {
         j: slope * bend / 2 * own for j, own in latent.variance_slopes(eta.latent, prior).items()
@@ -85,7 +83,6 @@ def _variances(
         changes[j] = (ahead - here) / STEP
     for j, change in changes.items():
         effects += np.outer(np.bincount(group, amounts * change), fit.optimum.root[j])
-    curved = curved_variances(latent, rows, group, amounts * slope, bend, eta.latent)
     weights = np.abs(amounts * slope) + 1e-300
     widening = np.bincount(group, weights * latent.widening(eta.latent, prior)) / np.bincount(
         group, weights

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from kronfit.arrays import Array
-from kronfit.linalg.blas import matmul
+from kronfit.linalg.blas import matmul, transposed
 from kronfit.spacetime.fields.grid import Field
-from kronfit.spacetime.fields.targets import Target, blocks, cross_matrix, grouped
+from kronfit.spacetime.fields.targets import Target, ascending_rows, blocks, cross_matrix, grouped
 
 MOST_PIECES = 80
 Pairs = Sequence[tuple[Field, Target]]
@@ -47,16 +47,16 @@ def explained_variance(pairs: Pairs, first: Array, inverse: Array) -> Array:
 
     forms: dict[tuple[int, int], list[Array]] = {}
     plans = [_plan(pieces, k, inverse) for k in range(len(pieces))]
-    for part in blocks(len(example), 2 * len(first)):
+    for part in blocks(len(example), 4 * len(first)):
         terms = [
             _by_site(*pair, axes, example[part], first)
             for pair, axes in zip(pairs, spatial, strict=True)
         ]
-        parts = [_rows(terms[piece.term], piece.cells) for piece in pieces]
+        parts = [ascending_rows(terms[piece.term], piece.cells) for piece in pieces]
         for k, (partners, block) in enumerate(plans):
             product = matmul(block, parts[k])
             for j, where in partners.items():
-                form = np.einsum("cs,cs->s", _rows(product, where), parts[j])
+                form = np.einsum("cs,cs->s", ascending_rows(product, where), parts[j])
                 forms.setdefault((k, j), []).append(form)
     for (k, j), own in forms.items():
         result += (1 + (j > k)) * pieces[k].weights * pieces[j].weights * np.concatenate(own)[site]
@@ -87,7 +87,7 @@ def _plan(pieces: Sequence[Piece], k: int, inverse: Array) -> tuple[dict[int, Ar
     partners = [j for j in range(k, len(pieces)) if (own.weights * pieces[j].weights).any()]
     cells = np.unique(np.concatenate([own.cells, *(pieces[j].cells for j in partners)]))
     places = {j: np.searchsorted(cells, pieces[j].cells) for j in partners}
-    return places, np.ascontiguousarray(_rows(_rows(inverse, own.cells).T, cells))
+    return places, np.ascontiguousarray(ascending_rows(ascending_rows(inverse, own.cells).T, cells))
 
 
 def _by_site(
@@ -97,11 +97,6 @@ def _by_site(
     grid = field.grid
     parts = [] if grid.multiplier is None else [grid.multiplier[first, None]]
     for j in (j for j in axes if grid.dimensions[j].source is not None):
-        cross = target.cross(field, j)[target.index[j][sites]]
-        parts.append(grid.dimensions[j].at_rows(np.asfortranarray(cross), first).T)
+        cross = transposed(target.cross(field, j)[target.index[j][sites]])
+        parts.append(grid.dimensions[j].at_rows(cross.T, first).T)
     return np.broadcast_to(reduce(np.multiply, parts or [np.ones(1)]), (len(first), len(sites)))
-
-
-def _rows(matrix: Array, rows: Array) -> Array:
-    """Ascending rows, with no copy if they are adjacent."""
-    return matrix[rows[0] : rows[-1] + 1] if rows[-1] - rows[0] < len(rows) else matrix[rows]
