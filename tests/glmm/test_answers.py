@@ -289,12 +289,17 @@ def test_a_second_peak_is_found():
         )
 
 
-def test_a_variance_that_binary_data_cannot_tell_from_noise_is_reported():
+def test_a_variance_that_binary_data_cannot_tell_from_noise_is_restrained(tmp_path):
     rng = np.random.default_rng(1)
     data = pd.DataFrame({"t": range(300), "z": rng.normal(size=300)})
     data["r"] = (data.z + rng.uniform(-1, 1, size=300) > 0) * 1
     model = {"formula": "r ~ z + ar1(t)", "data": data, "family": "binomial", "fixed": {"rho": 0.1}}
     free, guided = kf.glmm(**model), kf.glmm(**model, priors={"variance": (4, 0.05)})
-    assert free.params.estimate[0] > 10 and failing(free) == ["curvature"]
-    assert "give variance a prior" in free.check().failures[0].message
     assert guided.params.estimate[0] < 2 and not failing(guided)
+    assert free.params.estimate[0] == pytest.approx(guided.params.estimate[0], rel=0.02)
+    assert failing(free) == ["curvature"] and "5% of being above 4" in str(free.check())
+    free.save(tmp_path / "fit.kfit")
+    assert kf.load(tmp_path / "fit.kfit").summary() == free.summary()
+    assert len(kf.compare(free, kf.glmm("r ~ z", data, "binomial"))) == 2
+    loose = kf.glmm(**model, priors={"variance": (1e6, 0.5)})
+    assert loose.params.estimate[0] > 10 and loose.loglik < free.loglik + 2

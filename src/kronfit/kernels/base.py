@@ -86,6 +86,11 @@ class Kernel(ABC):
         """What `evaluate` needs to know of two sets of points: by default, their distances."""
         return cdist(a, b)
 
+    def displaced(self, steps: Array) -> Any:
+        """The `geometry` of pairs of points from their differences, with the coordinates along
+        the first axis; or None, if differences are not enough."""
+        return None
+
     @abstractmethod
     def evaluate(self, geometry: Any, values: Values) -> Array:
         """The covariances between the two sets of points."""

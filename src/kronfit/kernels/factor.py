@@ -11,6 +11,7 @@ from scipy.sparse.linalg import splu
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.kernels.base import Chain, Kernel, Values
+from kronfit.kernels.sampling import markov_root, neighbour_root
 from kronfit.limits import require_memory
 from kronfit.linalg.blas import along, eigh, matmul
 from kronfit.linalg.recursion import recur
@@ -18,6 +19,7 @@ from kronfit.linalg.symmetric import cholesky_or_none, root
 
 LONG = 128  # from this size a Markov factor is applied by recursion, and its matrix is not formed
 LARGE = 1000  # and from this size, a factor with a sparse precision by solves with that
+MOST_JOINT = 3000  # new points, beyond which a joint draw conditions each on its neighbours
 
 
 class Bracket(NamedTuple):
@@ -171,9 +173,7 @@ class Factor:
         known = np.flatnonzero(position >= 0)
         weights, explained = np.zeros((len(points), self.size)), np.empty(len(points))
         if len(known) < len(points):
-            values, vectors = self.modes(np.ones(self.size))
-            kept = values > 1e-13 * values[-1]
-            whitener, matrix = vectors[:, kept] / np.sqrt(values[kept]), cross()
+            whitener, matrix = self._whitener(), cross()
             for start in range(0, len(points), 1024):
                 part = slice(start, start + 1024)
                 whitened = matmul(matrix[part], whitener)
@@ -213,20 +213,30 @@ class Factor:
         joint = np.concatenate([self.points, new])
         order = np.argsort(joint[:, 0], kind="stable")
         chain = self.kernel.chain(joint[order], self.values) if len(joint) >= LONG else None
-        if chain is None:
-            what = f"A joint draw at {len(joint):,} distinct points"
-            require_memory(40.0 * len(joint) ** 2, what, "Draw at fewer sites, or fit on knots.")
-            cross = self.cross(new) if len(new) else np.zeros((0, self.size))
-            corner = self.covariance(new, new) if len(new) else np.zeros((0, 0))
-            lower = root(np.block([[self.matrix, cross.T], [cross, corner]]))
-            return position, lower.shape[1], lambda x, axis: along(lower, x, axis)
-        link, sd = chain.transition[:, None], np.sqrt(np.maximum(chain.innovation, 0))[:, None]
+        if chain is not None:
+            return position, len(joint), markov_root(chain, order)
+        if len(new) > MOST_JOINT and self.kernel.displaced(new[:1].T) is not None:
+            require_memory(
+                8.0 * len(new) * self.size, f"A draw at {len(new):,} points", "Use fewer."
+            )
+            whitener = self._whitener()
+            chunks = np.array_split(new, len(new) // 256)
+            loadings = np.vstack([matmul(self.cross(part), whitener) for part in chunks])
+            own = matmul(self.matrix, whitener)
+            colour = neighbour_root(self.kernel, self.values, own, loadings, new)
+            return position, own.shape[1] + len(new), colour
+        what = f"A joint draw at {len(joint):,} distinct points"
+        require_memory(40.0 * len(joint) ** 2, what, "Draw at fewer sites.")
+        cross = self.cross(new) if len(new) else np.zeros((0, self.size))
+        corner = self.covariance(new, new) if len(new) else np.zeros((0, 0))
+        lower = root(np.block([[self.matrix, cross.T], [cross, corner]]))
+        return position, lower.shape[1], lambda x, axis: along(lower, x, axis)
 
-        def colour(x: Array, axis: int) -> Array:
-            series = recur(link, sd * x.reshape(math.prod(x.shape[:axis]), len(joint), -1))
-            return series[:, np.argsort(order)].reshape(x.shape)
-
-        return position, len(joint), colour
+    def _whitener(self) -> Array:
+        """W with W'K W = I, over the directions in which K is more than rounding."""
+        values, vectors = self.modes(np.ones(self.size))
+        kept = values > 1e-13 * values[-1]
+        return vectors[:, kept] / np.sqrt(values[kept])
 
 
 def _keys(points: Array) -> list[tuple[float, ...]]:

@@ -74,6 +74,9 @@ class Radial(Stationary):
             return [np.subtract.outer(a[:, j], b[:, j]) for j in range(2)]
         return super().geometry(a, b)
 
+    def displaced(self, steps: Array) -> Any:
+        return list(steps) if self.anisotropic else np.sqrt(np.einsum("j...,j...", steps, steps))
+
     def _scaled(self, geometry: Any, values: Values) -> Array:
         if self.anisotropic:
             geometry = np.sqrt(_quadratic(geometry, _metric(*(values[k] for k in STRETCHES))))

@@ -23,6 +23,7 @@ from kronfit.spacetime.solvers.base import Cost, Solver
 from kronfit.spacetime.solvers.choose import Job, choose, knot_counts
 
 METHODS = "auto", "laplace", "ep"
+RESTRAINT = 4.0, 0.05  # a variance, and the prior probability of a larger one
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Options:
     method: str = "auto"
     #: The axes, by `axis_key`, whose correlation changes sign at each step.
     alternating: Sequence[str] = ()
+    #: The variances, by name, that the data cannot bound, and that have the prior `RESTRAINT`.
+    restrained: Sequence[str] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +104,7 @@ def build_model(
         start.parameters,
         start.variance,
         options.fixed,
-        options.priors,
+        {**dict.fromkeys(options.restrained, RESTRAINT), **options.priors},
         options.alternating,
     )
     refuse_single_levels(parameters, design.terms)

@@ -55,6 +55,11 @@ class Optimum:
         return self.loglik + self.log_prior
 
     @property
+    def errors(self) -> Array:
+        """The standard error of each coordinate of x."""
+        return np.linalg.norm(self.root, axis=1)
+
+    @property
     def guess(self) -> Guess:
         return Guess(self.eta, *(() if self.sites is None else self.sites))
 

@@ -13,6 +13,7 @@ import numpy as np
 from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.errors import InputError, NotEstimableError
+from kronfit.kernels.base import Kernel
 from kronfit.kernels.parameter import Parameter, Positive
 from kronfit.spacetime.estimation.priors import Prior
 from kronfit.spacetime.families import Family
@@ -28,6 +29,11 @@ def key_text(key: Any) -> str:
 
 def axis_key(term: Term, j: int) -> str:
     return f"{term.label}[{j}]"
+
+
+def _needs_only_its_own(kernel: Kernel) -> bool:
+    """Whether points with no rows, such as the sites of a hurdle's zeros, can be left out."""
+    return kernel.independent or (kernel.stationary and kernel.domain != "labels")
 
 
 class Parameters(Sequence[Parameter]):
@@ -100,7 +106,13 @@ class Parameters(Sequence[Parameter]):
                 values[p.name] = kernel.fixed.get(p.name, own.start)
                 if p.name in kernel.fixed:
                     self.held[slots[p.name]] = values[p.name]
-            dimensions.append(Dimension.of(kernel, points, values, rows.index[j], slots, j))
+            index = rows.index[j]
+            if _needs_only_its_own(kernel) and self._design.version > 1:
+                used = np.bincount(index, minlength=len(points)) > 0
+                points, index = (
+                    (points, index) if used.all() else (points[used], np.cumsum(used)[index] - 1)
+                )
+            dimensions.append(Dimension.of(kernel, points, values, index, slots, j))
             self._dimensions |= dict.fromkeys(slots.values(), dimensions[-1])
             if not kernel.stationary and kernel.domain != "areas":
                 if not (size := np.mean(dimensions[-1].factor.variance(points))) > 0:

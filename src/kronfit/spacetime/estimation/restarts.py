@@ -24,8 +24,9 @@ from kronfit.spacetime.estimation.optimum import Optimum, higher_peak, search
 VAGUE_VARIANCE, VAGUE_UNBOUNDED, VAGUE_BOUNDED = 0.55, 1.0, 0.17
 #: How far below and above their usual start a variance and any other parameter may start again.
 VARIANCE_SHIFT, OTHER_SHIFT = (-2.0, 1.0), (-3.5, 2.5)
+DROPPED = 4.0  # how far a vague variance falls, on its working scale, for a start without its term
 MOST_STARTS, FEW_STARTS, STARTS_AT_BOUNDARY = 12, 4, 2
-BUDGET = 0.015  # the predicted seconds of one evaluation from every start; EP takes twice as long
+BUDGET = 0.015  # the predicted seconds of one evaluation from every start; EP takes a half longer
 
 
 def best_optimum(model: Model, warm: tuple[Array, Guess] | None, errors: bool) -> Optimum:
@@ -34,8 +35,8 @@ def best_optimum(model: Model, warm: tuple[Array, Guess] | None, errors: bool) -
     with progress("Fitting") as report, threads_for(model.solver.order):
         if warm is not None:
             with suppress(ConvergenceError):  # a start can be worse than none
-                return search(model, method, *warm, errors, report)
-        best = _confirmed(model, _first_peak(model, default, errors, report), errors, report)
+                return _peak(model, method, *warm, errors, report)
+        best = _first_peak(model, default, errors, report)
         for start in _other_starts(model, best, default):
             if other := higher_peak(model, best, start, report):
                 with suppress(ConvergenceError):
@@ -43,13 +44,16 @@ def best_optimum(model: Model, warm: tuple[Array, Guess] | None, errors: bool) -
     return best
 
 
-def _confirmed(model: Model, found: Optimum, errors: bool, report: Progress) -> Optimum:
+def _peak(
+    model: Model, method: str, x: Array, guess: Guess, errors: bool, report: Progress
+) -> Optimum:
     """On a flat likelihood, the one Newton step that vets Laplace's estimates falls short of those
     of expectation propagation. So where a whole search by that costs little, it is made."""
+    found = search(model, method, x, guess, errors, report)
     if found.vetted and model.cost.seconds < BUDGET / FEW_STARTS and _vague(model, found).any():
         with suppress(ConvergenceError):
             other = search(model, "ep", found.x, found.guess, errors, report)
-            se = np.minimum(*(np.linalg.norm(own.root, axis=1) for own in (found, other)))
+            se = np.minimum(found.errors, other.errors)
             moved = np.abs(other.x - found.x) > HARDLY[0] * se
             if (moved & ~(found.undetermined & other.undetermined)).any():
                 return other
@@ -58,10 +62,8 @@ def _confirmed(model: Model, found: Optimum, errors: bool, report: Progress) -> 
 
 def _better(model: Model, best: Optimum, other: Optimum, errors: bool, report: Progress) -> Optimum:
     """The higher peak in full. If Laplace's method fails there, both are judged by the other."""
-    found = search(
-        model, "auto" if best.vetted else best.method, other.x, other.guess, errors, report
-    )
-    found = _confirmed(model, found, errors, report)
+    method = "auto" if best.vetted else best.method
+    found = _peak(model, method, other.x, other.guess, errors, report)
     if found.method != best.method:
         best = search(model, found.method, best.x, best.guess, errors, report)
     return max(best, found, key=lambda optimum: optimum.value)
@@ -69,7 +71,7 @@ def _better(model: Model, best: Optimum, other: Optimum, errors: bool, report: P
 
 def _first_peak(model: Model, default: Array, errors: bool, report: Progress) -> Optimum:
     try:
-        return search(model, model.options.method, default, Guess(), errors, report)
+        return _peak(model, model.options.method, default, Guess(), errors, report)
     except ConvergenceError:
         # Smaller and smoother fields have a mode near the fit of the fixed effects, and a
         # posterior that is nearer to normal.
@@ -79,7 +81,7 @@ def _first_peak(model: Model, default: Array, errors: bool, report: Progress) ->
             x[at(grid.slot for grid in model.grids)] -= 4.0 - longer
             x[at(slot for grid in model.grids for slot in grid.slots[1:])] += longer
             with suppress(ConvergenceError):
-                return search(
+                return _peak(
                     model, model.options.method, _within(model, x), Guess(), errors, report
                 )
         raise
@@ -93,7 +95,7 @@ def _within(model: Model, x: Array) -> Array:
 def _vague(model: Model, first: Optimum) -> Array:
     vague = first.undetermined.copy()
     for slot, j in model.parameters.position.items():
-        own, se = model.parameters[slot], np.linalg.norm(first.root[j])
+        own, se = model.parameters[slot], first.errors[j]
         if own.scale.natural(np.inf) < 1e300:
             vague[j] |= se * own.scale.slope(first.x[j]) > VAGUE_BOUNDED
         else:
@@ -110,8 +112,11 @@ def _other_starts(model: Model, first: Optimum, default: Array) -> Iterator[Arra
     ]
     if not (set(moved) - set(variances) and model.solver.exact):
         return
+    for j in variances if len(variances) > 1 else ():  # the others may take over its part
+        if vague[j] and not first.undetermined[j]:
+            yield _within(model, first.x - DROPPED * (np.arange(-len(vague), 0) == j))
     least = STARTS_AT_BOUNDARY * first.undetermined.any()
-    affordable = BUDGET / model.cost.seconds / (1 + (first.method == "ep"))
+    affordable = BUDGET / model.cost.seconds / (1.5 if first.method == "ep" else 1)
     count, rng = int(np.clip(affordable, least, MOST_STARTS)), np.random.default_rng(0)
     moved += family
     low, high = np.transpose([VARIANCE_SHIFT if j in variances else OTHER_SHIFT for j in moved])

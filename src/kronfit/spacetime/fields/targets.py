@@ -187,7 +187,8 @@ def split(grids: Sequence[Grid], targets: Sequence[Target], n: int) -> Iterator[
         for grid, target in zip(grids, targets, strict=True):
             for axis, index in enumerate(target.index):
                 width = grid.shape[axis] if axis else max(grid.times, grid.section)
-                own = np.count_nonzero(np.bincount(index[rows])) * width / (4 * BLOCK)
+                room = np.clip(width**2 / 2, BLOCK / 2, 4 * BLOCK)  # each set repeats some work
+                own = np.count_nonzero(np.bincount(index[rows])) * width / room
                 if own > load:
                     load, key = own, index[rows]
         if load <= 1 or len(rows) == 1:

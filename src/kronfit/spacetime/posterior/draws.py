@@ -123,23 +123,24 @@ class PosteriorSampler:
 def posterior_draws(latent: Latent, rows: Rows, count: int, rng: Rng) -> Array:
     """(count, rows) draws of eta, with the uncertainty of the estimates."""
     n = len(rows.offset)
-    require_memory(16.0 * count * n, f"{count:,} draws at {n:,} rows", "Ask for fewer draws.")
+    needed = 8.0 * count * (2 * n + latent.model.n)
+    require_memory(needed, f"{count:,} draws at {n:,} rows", "Ask for fewer draws.")
     draws = np.zeros((count, n))
     if not n:
         return draws
     with threads_for(latent.model.solver.order):
         sampler = PosteriorSampler(latent.model, *latent.errors, rows)
-        errors, pieces = rng.standard_normal((count, len(latent.x))), []
-        for block in latent.blocks(rows):
-            draws[:, block.rows] = block.mean + matmul(
-                errors[:, : len(block.effects)], block.effects
-            )
-            pieces.append((block.rows, block.targets))
+        errors, vectors = (
+            rng.standard_normal((count, len(latent.x))),
+            np.empty((count, latent.model.n)),
+        )
         for part in blocks(count, sampler.prior.size):
-            _, new, vectors = sampler.draw(part.stop - part.start, rng)
-            draws[part] += new
-            for where, targets in pieces:
-                draws[part, where] -= latent.krige(targets, vectors)
+            _, draws[part], vectors[part] = sampler.draw(part.stop - part.start, rng)
+        del sampler
+        for block in latent.blocks(rows):
+            moved = matmul(errors[:, : len(block.effects)], block.effects)
+            moved += block.mean
+            draws[:, block.rows] += moved - latent.krige(block.targets, vectors)
     return draws
 
 

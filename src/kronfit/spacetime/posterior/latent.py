@@ -53,7 +53,7 @@ class RowBlock(NamedTuple):
 
 class Latent:
     def __init__(self, model: Model, optimum: Optimum) -> None:
-        self.model, self.x, self._root = model, optimum.x, optimum.root
+        self.model, self.x, self.root = model, optimum.x, optimum.root
         self._optimum = optimum
         problem, method = Conditional(model, optimum.x), approximation(model, optimum.method, False)
         tolerance = SETTLED * (1e-3 if model.solver.exact else 1 + 1e-2 * model.n)
@@ -79,7 +79,7 @@ class Latent:
         for slot, (_, by_score) in normal.by_family.items():
             for j in model.parameters.positions([slot]):
                 duals[j] += slopes[j] * by_score
-        self._vectors = np.vstack([self.a, point.u, matmul(self._root.T, duals)])
+        self._vectors = np.vstack([self.a, point.u, matmul(self.root.T, duals)])
         #: The slope of each row's expected score in its posterior variance.
         self._by_variance = np.zeros(model.n)
         if normal.sites is not None:
@@ -99,7 +99,7 @@ class Latent:
         if slopes:
             forces = self._by_variance * np.array(list(slopes.values()))
             duals = forces - self.posterior.weights * self.posterior.solve(forces)
-            vectors[2:] += matmul(self._root[list(slopes)].T, duals)
+            vectors[2:] += matmul(self.root[list(slopes)].T, duals)
         return vectors
 
     def prior_variances(self, rows: Rows) -> Array:
@@ -145,14 +145,14 @@ class Latent:
         return Moments(*np.where(np.isinf(limit), [edge, edge, 0 * edge, 0 * edge], moments))
 
     @cached_property
-    def _nudged(self) -> list[list[tuple[int, Field]]]:
+    def nudged(self) -> list[list[tuple[int, Field]]]:
         """For each field, its kernels' uncertain parameters, and the field with each one moved."""
         parameters, steps = self.model.parameters, STEP * np.eye(len(self.x))
         return [
             [
                 (j, field.at(parameters.natural(self.x + steps[j])))
                 for j in parameters.positions(field.grid.slots[1:])
-                if self._root[j].any()
+                if self.root[j].any()
             ]
             for field in self.fields
         ]
@@ -173,10 +173,10 @@ class Latent:
     ) -> Iterator[RowBlock]:
         """The effects are on the centre or, `of_mean`, on the mean, if that differs. Without
         `errors` there are none."""
-        vectors, root = self._vectors[:2], self._root[:, :0]
+        vectors, root = self._vectors[:2], self.root[:, :0]
         if errors:
             vectors = self._mean_vectors if of_mean or self.point.sites else self._vectors
-            root = self._root
+            root = self.root
         model, whole = self.model, self.targets(rows, term)
         beta, by_error = (
             model.coefficients.beta(self.x),
@@ -185,7 +185,7 @@ class Latent:
         for part in split([f.grid for f in self.fields], whole, len(rows.offset)):
             targets = [target.take(part) for target in whole]
             sums = np.zeros((len(vectors), len(part)))
-            for field, target, nudged in zip(self.fields, targets, self._nudged, strict=True):
+            for field, target, nudged in zip(self.fields, targets, self.nudged, strict=True):
                 own = cross_rows(field, target, vectors)
                 sums += own
                 for j in model.parameters.positions([field.grid.slot]):  # the log of a variance
@@ -229,7 +229,7 @@ class Latent:
         keep their level (Barndorff-Nielsen and Cox 1996).
         """
         slopes = self.variance_slopes(variance, prior)
-        root = self._root[list(slopes)]
+        root = self.root[list(slopes)]
         elasticity = np.reshape(list(slopes.values()), (-1, len(variance))) / (variance + 1e-300)
         return np.exp(
             np.minimum(np.einsum("jn,jk,kn->n", elasticity, root @ root.T, elasticity), WIDEST)

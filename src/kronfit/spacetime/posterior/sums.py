@@ -1,7 +1,7 @@
 """The variance of weighted sums of eta over groups of rows, with no matrix on the rows."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -18,21 +18,24 @@ from kronfit.spacetime.fields.targets import (
     grouped,
     in_chunks,
 )
-from kronfit.spacetime.posterior.latent import Latent
+from kronfit.spacetime.posterior.latent import STEP, Latent
 from kronfit.spacetime.solvers.base import Stopping
 
 PAIRS = 1024
 PIVOTS, MOST_PIVOTS = 8, 400  # for each group, and for all unless they are more
+UNINFORMED = 0.5  # the share of its prior variance that is kept if the data hardly inform it
 STRAIGHT = 0.02  # a variance, on the scale on which the link bends, that adds nothing more
 
 
 class SumErrors(NamedTuple):
     """By group: the variance given the estimates, what the link's curvature adds to that, and
-    what each independent unit error of the estimates does to the sum."""
+    what each independent unit error of the estimates does to the sum, and to the logarithm of its
+    variance."""
 
     linear: Array
     curved: Array
     effects: Array
+    elasticities: Array
 
 
 class Curvature(NamedTuple):
@@ -80,13 +83,31 @@ def _some_sums(
                 cross[k] += _with_fitted(field, target, amounts[own])
             if curvature and k in samples:
                 curved[k] += samples[k].curved(latent, targets, own, amounts, curvature)
-    linear, weighted = np.zeros(count), cross * posterior.weights
-    for field, target in zip(posterior.fields, whole, strict=True):
-        linear += _prior(field, target, group, amounts, count)
+    pairs, weighted = zip(posterior.fields, whole, strict=True), cross * posterior.weights
+    priors = np.reshape([_prior(*pair, group, amounts, count) for pair in pairs], (-1, count))
     # Nearly all of the prior variance may cancel, so every digit counts.
     solved = posterior.solve(weighted, Stopping(accuracy=1e-13))
-    linear -= (weighted * (cross - solved)).sum(axis=1)
-    return SumErrors(np.maximum(linear, 0.0), np.maximum(curved, 0.0), np.sum(effects, axis=0))
+    linear = np.maximum(priors.sum(axis=0) - (weighted * (cross - solved)).sum(axis=1), 0.0)
+    kept = linear / np.maximum(priors.sum(axis=0), 1e-300)
+    elasticities = _elasticities(latent, whole, group, amounts, kept * (curvature is not None))
+    return SumErrors(linear, np.maximum(curved, 0.0), np.sum(effects, axis=0), elasticities)
+
+
+def _elasticities(
+    latent: Latent, whole: list[Target], group: Array, amounts: Array, kept: Array
+) -> Array:
+    """A sum that has `kept` most of its prior variance, as a far forecast does, is as uncertain in
+    its variance as the prior is: through the ranges and correlations too."""
+    slopes, rows = np.zeros((len(kept), len(latent.x))), np.flatnonzero(kept[group] > UNINFORMED)
+    total, at = np.full(len(kept), 1e-300), latent.model.parameters.positions
+    for field, target, nudged in zip(latent.fields, whole, latent.nudged, strict=True):
+        if len(rows):
+            own = target.take(rows), group[rows], amounts[rows], len(kept)
+            total += (prior := _prior(field, *own))
+            slopes[:, at([field.grid.slot])] += prior[:, None]
+            for j, moved in nudged:
+                slopes[:, j] += (_prior(moved, *own) - prior) / STEP
+    return matmul(slopes * (kept**2 / total)[:, None], latent.root)
 
 
 class Pivots(NamedTuple):

@@ -9,8 +9,9 @@ from kronfit.kernels.radial import extent, spacing
 from kronfit.linalg.blas import threads_for
 from kronfit.spacetime.estimation.approximation import Evaluation
 from kronfit.spacetime.estimation.automatic import BROKEN, movement, propagated
+from kronfit.spacetime.estimation.estimate import like_noise
 from kronfit.spacetime.estimation.failures import remedies
-from kronfit.spacetime.estimation.model import build_model
+from kronfit.spacetime.estimation.model import RESTRAINT, build_model
 from kronfit.spacetime.estimation.optimum import approximation
 from kronfit.spacetime.fields.grid import Dimension
 from kronfit.spacetime.fields.knots import place_knots, spatial_axis
@@ -22,7 +23,6 @@ from kronfit.text import listed, option
 NEAR = 4.0  # on the working scale: this close to a bound, a flat parameter counts as on it
 PEAK_DISTANCE, LAPLACE_SHIFT, KNOT_SHIFT = 0.1, 0.25, 0.5  # in standard errors
 LAPLACE_SHARE = 0.02  # of an estimate
-LOGISTIC_VARIANCE = np.pi**2 / 3
 
 
 def check(fit: Estimates) -> Checks:
@@ -137,17 +137,19 @@ def _undetermined(fit: Estimates) -> tuple[list[str], list[str]]:
 
 
 def _like_noise(fit: Estimates) -> Iterator[str]:
-    """Binary data show a variance only relative to their own noise. Where the two look alike, the
-    likelihood is nearly flat as the variance and the coefficients grow together."""
-    parameters, optimum = fit.model.parameters, fit.optimum
-    for slot, j in parameters.position.items() if fit.family.uses_trials else ():
-        p, value = parameters[slot], fit.theta[slot]
-        se = np.linalg.norm(optimum.root[j]) * p.scale.slope(optimum.x[j])
-        if p.name == "variance" and se > value > LOGISTIC_VARIANCE and not optimum.undetermined[j]:
+    parameters, (threshold, chance) = fit.model.parameters, RESTRAINT
+    for slot in like_noise(fit.model, fit.optimum):
+        yield (
+            f"The data say little about the variance of {parameters.owners[slot]}, so its "
+            f"estimate, {fit.theta[slot]:.3g}, and the coefficients may be far too large. "
+            + remedies(parameters, [slot], "hold that variance fixed")
+        )
+    for slot in map(parameters.find_one, fit.model.options.restrained):
+        if slot in parameters.free:
             yield (
-                f"The data say little about the variance of {parameters.owners[slot]}, so its "
-                f"estimate, {value:.3g}, and the coefficients may be far too large. "
-                + remedies(parameters, [slot], "hold that variance fixed")
+                f"The data cannot bound the variance of {parameters.owners[slot]}, so it was given "
+                f"a prior: {chance:.0%} of being above {threshold:g}. The size of the coefficients "
+                "depends on that. To choose for yourself, give a prior or hold that variance fixed."
             )
 
 

@@ -20,9 +20,9 @@ def parameter_table(fit: Estimates) -> pd.DataFrame:
     """By slot. The search's partial correlations give way to the correlations that they make."""
     parameters, optimum, z = fit.model.parameters, fit.optimum, z_value(0.95)
     names, numbers = [p.name for p in parameters], np.full((len(parameters), 4), np.nan)
-    numbers[:, 0] = fit.theta
+    numbers[:, 0], errors = fit.theta, optimum.errors
     for slot, j in parameters.position.items():
-        scale, x, se = parameters[slot].scale, optimum.x[j], np.linalg.norm(optimum.root[j])
+        scale, x, se = parameters[slot].scale, optimum.x[j], errors[j]
         if se > 0 and not optimum.undetermined[j]:
             numbers[slot, 1:] = se * scale.slope(x), *map(scale.natural, (x - z * se, x + z * se))
     for k, grid in enumerate(fit.model.grids if fit.design.version > 1 else ()):

@@ -12,9 +12,11 @@ from kronfit.spacetime.families.quadrature import normal_average
 from kronfit.spacetime.fields.targets import blocks
 from kronfit.spacetime.posterior.latent import Moments
 from kronfit.spacetime.results.estimates import interval_table, z_value
+from kronfit.spacetime.results.lattice import Lattice
 from kronfit.spacetime.results.predictor import Predictor
 
 QUANTILE_DRAWS = 4000
+FIBONACCI = 987, 610  # a lattice rule on the square (Sloan and Joe 1994), as good as those draws
 
 
 def linear_table(
@@ -96,10 +98,28 @@ def _simulated(
     rng: Rng,
 ) -> Array:
     """The standard deviation, two quantiles and the exceedance, from stratified draws."""
-    strata = ndtri((np.arange(QUANTILE_DRAWS) + 0.5) / QUANTILE_DRAWS)
-    normals = [rng.permutation(strata)[:, None] for _ in moments]
+    if observed or at.fits[0].design.version == 1:
+        strata = ndtri((np.arange(QUANTILE_DRAWS) + 0.5) / QUANTILE_DRAWS)
+        normals = [rng.permutation(strata)[:, None] for _ in moments]
+    else:  # a hurdle's mean is a smooth function of two normal variables
+        count, stride = FIBONACCI
+        normals = [
+            ndtri((np.arange(count)[:, None] * k % count + 0.5) / count) for k in (1, stride)
+        ]
     result, tails = np.empty((4, len(at.index))), [(1 - level) / 2, (1 + level) / 2]
-    for part in blocks(result.shape[1], 4 * QUANTILE_DRAWS):
+    fit, eta = at.fits[-1], moments[-1]
+    if observed and at.undone is None and fit.design.version > 1:
+
+        def simulate(mean: Array, sd: Array, trials: Array | None) -> Array:
+            with np.errstate(over="ignore"):
+                return fit.family.sample(mean + sd * normals[-1], fit.family_values, trials, rng)
+
+        if lattice := Lattice.of(fit.family, fit.model.unit, eta.mean, eta.variance**0.5, trials):
+            present = np.ones(len(at.index))
+            for first, own in zip(at.fits[:-1], moments, strict=False):
+                present *= first.family.expected(own.mean, own.variance, first.family_values)
+            return lattice.summarise(simulate, present, tails, threshold, rng)
+    for part in blocks(result.shape[1], 4 * len(normals[0])):
         etas = [
             m.mean[part] + np.sqrt(m.variance[part]) * z
             for m, z in zip(moments, normals, strict=True)

@@ -46,7 +46,7 @@ class _Profile:
             )
             self.prior, held = model.parameters.priors.get(slot), slot in model.parameters.held
             if not held:
-                se = np.linalg.norm(fit.optimum.root[model.parameters.position[slot]])
+                se = fit.optimum.errors[model.parameters.position[slot]]
                 self.se = min(se, 1.0) or 1.0
         if held:
             raise InputError(f"{self.name} is held fixed, so it has no profile.")

@@ -38,6 +38,7 @@ def to_state(fit: Fit | HurdleFit) -> dict[str, Any]:
         "seed": model.options.seed,
         "method": model.options.method,
         "alternating": list(model.options.alternating),
+        "restrained": list(model.options.restrained),
         "method_used": optimum.method,
         "vetted": optimum.vetted,
         "sites": optimum.sites,
@@ -91,6 +92,7 @@ def _restore(state: Mapping[str, Any], objects: Any) -> Fit:
     # Answers come from the solver that made the fit. A refit chooses anew, unless it was forced.
     options = Options(
         solver=state["solver"] if state.get("forced") else "auto",
+        restrained=state.get("restrained", ()),
         **{
             name: state[name]
             for name in ("reml", "fixed", "priors", "knots", "seed", "method", "alternating")

@@ -13,12 +13,10 @@ from scipy.special import expit, logit
 
 from kronfit.arrays import Array
 from kronfit.spacetime.formula.groups import Grouping
-from kronfit.spacetime.posterior.latent import STEP, Moments
-from kronfit.spacetime.posterior.sums import Curvature, sum_errors
+from kronfit.spacetime.posterior.latent import STEP, WIDEST, Moments
+from kronfit.spacetime.posterior.sums import UNINFORMED, Curvature, sum_errors
 from kronfit.spacetime.results.estimates import interval_table, z_value
 from kronfit.spacetime.results.predictor import Predictor
-
-UNINFORMED = 0.5  # the share of its prior variance that a row keeps if the data hardly inform it
 
 
 class Variances(NamedTuple):
@@ -62,7 +60,7 @@ def _variances(
     with np.errstate(over="ignore", invalid="ignore"):
         slope = law.expected_slope(eta.mean, eta.latent, values) * (at.limits[k] == 0)
     if fit.design.version == 1:  # of the first order
-        linear, curved, effects = sum_errors(latent, rows, group, amounts * slope)
+        linear, curved, effects, _ = sum_errors(latent, rows, group, amounts * slope)
         return Variances(linear, curved, (effects**2).sum(axis=1))
 
     step = 0.01 * np.sqrt(eta.latent)
@@ -70,7 +68,9 @@ def _variances(
         above, below = (law.expected_slope(eta.mean + h, eta.latent, values) for h in (step, -step))
         bend = np.nan_to_num((above - below) / (2 * step * slope), posinf=0.0, neginf=0.0)
     curvature = Curvature(bend, eta.latent)
-    linear, curved, effects = sum_errors(latent, rows, group, amounts * slope, curvature)
+    linear, curved, effects, elasticities = sum_errors(
+        latent, rows, group, amounts * slope, curvature
+    )
     # Parameters also move the mean through eta's variance, or directly, as zero inflation does.
     changes = {
         j: slope * bend / 2 * own for j, own in latent.variance_slopes(eta.latent, prior).items()
@@ -87,6 +87,7 @@ def _variances(
     widening = np.bincount(group, weights * latent.widening(eta.latent, prior)) / np.bincount(
         group, weights
     )
+    widening = np.maximum(widening, np.exp(np.minimum((elasticities**2).sum(axis=1), WIDEST)))
     return Variances(linear * widening, curved * widening, (effects**2).sum(axis=1))
 
 

@@ -88,7 +88,7 @@ def climb(
         far = gain > rules.rough_until or (
             longest > rules.rough_step and gain > rules.final_gain / 10
         )
-        may_stop, rough = True, point.rough and far
+        may_stop, rough = True, point.rough and bool(far)
         found, share = backtrack(objective, point, step, gain, rough)
         if not share:
             if not point.rough and (secants or hessian is not None):
