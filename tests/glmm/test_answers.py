@@ -301,5 +301,5 @@ def test_a_variance_that_binary_data_cannot_tell_from_noise_is_restrained(tmp_pa
     free.save(tmp_path / "fit.kfit")
     assert kf.load(tmp_path / "fit.kfit").summary() == free.summary()
     assert len(kf.compare(free, kf.glmm("r ~ z", data, "binomial"))) == 2
-    loose = kf.glmm(**model, priors={"variance": (1e6, 0.5)})
+    loose = kf.glmm(**model, priors={"variance": (100, 0.5)})
     assert loose.params.estimate[0] > 10 and loose.loglik < free.loglik + 2

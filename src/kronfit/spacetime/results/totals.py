@@ -18,6 +18,10 @@ from kronfit.spacetime.posterior.sums import UNINFORMED, Curvature, sum_errors
 from kronfit.spacetime.results.estimates import interval_table, z_value
 from kronfit.spacetime.results.predictor import Predictor
 
+#: A variance that is estimated by maximum likelihood from n values about their mean has an error s
+#: in its logarithm, where s^2 = 2 / n. Student's 95% interval takes it exp(1.7 s^2) times as large.
+STUDENT = 1.7
+
 
 class Variances(NamedTuple):
     linear: Array
@@ -87,8 +91,9 @@ def _variances(
     widening = np.bincount(group, weights * latent.widening(eta.latent, prior)) / np.bincount(
         group, weights
     )
-    widening = np.maximum(widening, np.exp(np.minimum((elasticities**2).sum(axis=1), WIDEST)))
-    return Variances(linear * widening, curved * widening, (effects**2).sum(axis=1))
+    forecast = np.exp(np.minimum(STUDENT * (elasticities**2).sum(axis=1), WIDEST))
+    widening = np.maximum(widening, forecast)
+    return Variances(linear * widening, curved * widening, (effects**2).sum(axis=1) * forecast)
 
 
 def _skew(table: pd.DataFrame, at: Predictor, variances: Variances, size: Array, z: float) -> None:
@@ -102,7 +107,10 @@ def _skew(table: pd.DataFrame, at: Predictor, variances: Variances, size: Array,
         least = least * (abs(least) > 1e-60)
         above = estimate - least * size
         share = above / (size * (most - least)) if bounded else 0.0
-        linear, curved, estimates = np.nan_to_num(np.array(variances) / (above * (1 - share)) ** 2)
+        relative = np.nan_to_num(np.array(variances) / (above * (1 - share)) ** 2)
+        # The mean slope of a logistic variable is p (1 - p) less its variance.
+        flatter = np.maximum(1 - share * (1 - share) * relative.sum(axis=0), 0.5)
+        linear, curved, estimates = relative / flatter**2
         sd = np.sqrt(np.maximum(np.log1p(linear + curved), linear) + estimates)
         for name, sign in (("lower", -1), ("upper", 1)):
             shift = sign * z * sd - (0.5 - share) * sd**2
