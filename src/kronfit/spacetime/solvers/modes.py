@@ -6,17 +6,16 @@ lambda_j H_j^-1, where H_j = Q + lambda_j diag(d) is tridiagonal too.
 """
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from kronfit.arrays import Array
-from kronfit.linalg.blas import along, inner, matmul, outer, routine
+from kronfit.linalg.blas import along, inner, matmul, outer
 from kronfit.linalg.recursion import recur
 from kronfit.spacetime.fields.grid import Field
 from kronfit.spacetime.fields.targets import Target, blocks
-from kronfit.spacetime.solvers.precision import Bridge, add_time_gradient, tridiagonal
+from kronfit.spacetime.solvers.precision import Bridge, Series, add_time_gradient, times_precision
 
 
 def margins(cells: Array) -> list[Array]:
@@ -42,14 +41,8 @@ class Modes:
         self._vectors = {np.dtype(float): [vectors for _, vectors in spectra]}
         self._scale = outer(scales).ravel()
         self.values = field.variance * outer(self._spectra).ravel()
-        now, across = tridiagonal(field.chain)
-        diagonal, below = now + np.outer(self.values, by_time), np.tile(across, len(self.values))
-        # The series, laid end to end, are one tridiagonal matrix. A spare entry keeps it nonempty.
-        pivots, links, info = routine("pttrf")(np.r_[diagonal.ravel(), 1.0], np.roll(below, -1))
-        if info:
-            raise np.linalg.LinAlgError("the posterior precision is not positive definite")
-        self._pivots = np.ascontiguousarray(pivots[:-1].reshape(diagonal.shape).T)
-        self._links = np.ascontiguousarray(-np.roll(links, 1).reshape(diagonal.shape).T)
+        self._factors = Series(field.chain, np.outer(self.values, by_time))
+        self._pivots, self._links = self._factors.pivots, self._factors.links
         self.logdet = float(np.log(self._pivots * field.chain.innovation[:, None]).sum())
         self._cast: dict[Any, tuple[Array, Array]] = {}
 
@@ -89,11 +82,7 @@ class Modes:
 
     def dual(self, z: Array) -> Array:
         """K^-1 R z, on the grid."""
-        phi, q = (part[:, None] for part in self.field.chain)
-        x = self._series(z.astype(float))
-        x[:, 1:] -= phi[1:] * x[:, :-1]
-        x /= q * self.values
-        x[:, :-1] -= phi[1:] * x[:, 1:]
+        x = times_precision(self.field.chain, self._series(z.astype(float))) / self.values
         return (self.rotate(x, False) * self._scale).reshape(len(z), *self.field.grid.shape)
 
     def uncolour(self, cells: Array) -> Array:
@@ -107,22 +96,28 @@ class Modes:
         """The product weights, on (times, section)."""
         return np.outer(self.by_time, self._scale**2)
 
-    @cached_property
-    def _bands(self) -> tuple[Array, Array]:
-        """The entries (t, t) and (t, t - 1) of each H_j^-1."""
-        diagonal = recur(self._links**2, 1 / self._pivots[None], backward=True)[0]
-        return diagonal, self._links * diagonal
+    def section_precisions(self) -> list[Array]:
+        """The inverse of each of the section's factors."""
+        parts = zip(self._vectors[np.dtype(float)], self._spectra, self.scales, strict=True)
+        halves = [vectors * scale[:, None] / np.sqrt(values) for vectors, values, scale in parts]
+        return [matmul(half, half.T) for half in halves]
+
+    def precision_diagonal(self) -> Array:
+        """That of the inverse of the section's covariance."""
+        parts = zip(self._vectors[np.dtype(float)], self._spectra, strict=True)
+        diagonals = [(vectors**2 / values).sum(axis=1) for vectors, values in parts]
+        return outer(diagonals).ravel() * self._scale**2 / self.field.variance
 
     def variances(self) -> Array:
         """diag(V), on (times, section)."""
-        x = (self._bands[0] * self.values).reshape(self.field.grid.shape)
+        x = (self._factors.bands[0] * self.values).reshape(self.field.grid.shape)
         for axis, vectors in enumerate(self._vectors[np.dtype(float)], 1):
             x = along(vectors**2, x, axis)
         return x.reshape(len(x), -1) / self._scale**2
 
     def add_gradient(self, gradient: Array) -> None:
         field = self.field
-        by_value = np.einsum("t,tj->j", self.by_time, self._bands[0])
+        by_value = np.einsum("t,tj->j", self.by_time, self._factors.bands[0])
         gradient[field.grid.slot] += inner(by_value, self.values) / field.variance
         for j, vectors in enumerate(self._vectors[np.dtype(float)]):
             if slots := field.slots(j + 1):
@@ -135,12 +130,12 @@ class Modes:
                 by_matrix = matmul(basis * share, basis.T)
                 for name, slot in slots.items():
                     gradient[slot] += inner(by_matrix, field.factors[j + 1].derivative(name))
-        add_time_gradient(field, gradient, *(band.sum(axis=1) for band in self._bands))
+        add_time_gradient(field, gradient, *(band.sum(axis=1) for band in self._factors.bands))
 
     def read(self, target: Target) -> tuple[Array, Array]:
         """The prior and posterior variance of the part of each new row that the grid determines."""
         field, bridge = self.field, Bridge.to(self.field, target.points[0])
-        series = bridge.variances(*self._bands)
+        series = bridge.variances(*self._factors.bands)
         loadings = []
         for j, vectors in enumerate(self._vectors[np.dtype(float)]):
             values = self._spectra[j]

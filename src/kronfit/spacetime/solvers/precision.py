@@ -3,12 +3,15 @@
 Bands are the entries (t, t) and (t, t - 1) of a posterior covariance along that axis.
 """
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.kernels.base import Chain
+from kronfit.linalg.blas import routine
+from kronfit.linalg.recursion import recur
 from kronfit.spacetime.fields.grid import Field
 
 
@@ -16,6 +19,38 @@ def tridiagonal(chain: Chain) -> tuple[Array, Array]:
     """The precision's own bands."""
     phi, q = chain
     return 1 / q + np.r_[phi[1:] ** 2 / q[1:], 0.0], -phi / q
+
+
+class Series:
+    """The factors of Q + diag(weights) for many series at once, where Q is the chain's precision.
+
+    `weights` is (series, times). `pivots` and `links` are (times, series).
+    """
+
+    def __init__(self, chain: Chain, weights: Array) -> None:
+        now, across = tridiagonal(chain)
+        diagonal, below = now + weights, np.tile(across, len(weights))
+        # The series, laid end to end, are one tridiagonal matrix. A spare entry keeps it nonempty.
+        pivots, links, info = routine("pttrf")(np.r_[diagonal.ravel(), 1.0], np.roll(below, -1))
+        if info:
+            raise np.linalg.LinAlgError("the posterior precision is not positive definite")
+        self.pivots = np.ascontiguousarray(pivots[:-1].reshape(diagonal.shape).T)
+        self.links = np.ascontiguousarray(-np.roll(links, 1).reshape(diagonal.shape).T)
+
+    @cached_property
+    def bands(self) -> tuple[Array, Array]:
+        """Of each inverse."""
+        diagonal = recur(self.links**2, 1 / self.pivots[None], backward=True)[0]
+        return diagonal, self.links * diagonal
+
+
+def times_precision(chain: Chain, x: Array) -> Array:
+    """Q x along the middle axis of x, which is overwritten."""
+    phi, q = (part[:, None].astype(x.dtype) for part in chain)
+    x[:, 1:] -= phi[1:] * x[:, :-1]
+    x /= q
+    x[:, :-1] -= phi[1:] * x[:, 1:]
+    return x
 
 
 def add_time_gradient(field: Field, gradient: Array, now: Array, across: Array) -> None:
