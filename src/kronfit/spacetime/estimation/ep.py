@@ -37,6 +37,7 @@ from kronfit.spacetime.solvers.base import Posterior, Stopping, Sweep
 MAX_SWEEPS, MAX_CHORD_STEPS = 60, 8
 COARSE = 2e-3  # the tolerance from which the quadrature need not be exact
 LEAST_DAMPING = 0.1
+DIFFERENCE_ERROR, DIFFERENCE_SWEEPS = 2e-3, 4  # as a share of the curvature along the step
 NARROWEST = 1e-6  # the least W v at which differences of moments still give W
 
 
@@ -121,12 +122,24 @@ class ExpectationPropagation(Approximation):
         return Site(total(guess.weights), total(guess.a), centre), None
 
     def _beside(self, problem: Conditional, near: Evaluation, shift: Array) -> Normal:
-        """One sweep, with the gap that `near` left between the sites used and asked for."""
+        """The gap that `near` left between the sites used and asked for is kept as it was."""
         assert near.sites is not None
-        site = self._first_sites(problem, self._guess(problem.x, near, shift))[0]
-        gap = self.sites.total(near.sites.weights - near.weights)
+        site, step = (
+            self._first_sites(problem, self._guess(problem.x, near, shift))[0],
+            problem.x - near.x,
+        )
+        gap, size = (
+            self.sites.total(near.sites.weights - near.weights),
+            step @ near.curvature @ step,
+        )
         site = site._replace(precision=site.precision - gap)
-        return self._normal(problem, self._round(problem, site, 0.0, None, near.sites.nodes))
+        for _ in range(DIFFERENCE_SWEEPS if size else 1):
+            found = self._round(problem, site, 0.0, None, near.sites.nodes)
+            site = found.asked._replace(precision=found.asked.precision - gap)
+            change = (site.precision - found.used.precision) * found.variance
+            if inner(change, change) / 2 < DIFFERENCE_ERROR * size:
+                break
+        return self._normal(problem, found)
 
     def _own_curvature(self, problem: Conditional, point: Evaluation) -> tuple[Array, Array]:
         """A site's precision is already its curvature. Within it, each row has its own."""
