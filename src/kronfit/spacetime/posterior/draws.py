@@ -12,6 +12,7 @@ import numpy as np
 from kronfit.arrays import Array, Rng
 from kronfit.limits import require_memory
 from kronfit.linalg.blas import matmul, threads_for
+from kronfit.linalg.krylov import inverse_root
 from kronfit.linalg.symmetric import root
 from kronfit.spacetime.estimation.model import Model
 from kronfit.spacetime.fields.grid import Field, Grid
@@ -91,33 +92,31 @@ class PriorSampler:
 
 
 class PosteriorSampler:
-    """Negative weights cannot be drawn as noise. They enter by Gibbs sweeps on the others."""
+    """Negative weights -N^2 cannot be drawn as noise. With V from the others alone, they add the
+    covariance V N (I - N V N)^-1 N V, whose root comes from Lanczos's method."""
 
     def __init__(
         self, model: Model, theta: Array, posterior: Posterior, new: Rows | None = None
     ) -> None:
         self.prior = PriorSampler(model.grids, theta, model.n, new)
         self._posterior, weights = posterior, posterior.weights
-        self._negative, self._sweeps = np.maximum(-weights, 0.0), 1
+        self._negative = np.sqrt(np.maximum(-weights, 0.0))
         if self._negative.any():
             self._posterior = model.solver.condition(theta, np.maximum(weights, 0.0))
-            x, rate = np.random.default_rng(0).standard_normal((1, len(weights))), 0.0
-            for _ in range(20):
-                x = self._posterior.solve(self._negative * x)
-                rate = float(np.linalg.norm(x)) + 1e-300
-                x /= rate
-            self._sweeps += int(-3.5 / math.log(min(rate, 0.99)))
 
     def draw(self, count: int, rng: Rng) -> tuple[Array, Array, Array]:
         """Errors at the fitted rows; and at the targets, a prior draw and the v of its K* v."""
-        weights, error = self._posterior.weights, np.zeros((count, len(self._negative)))
-        for _ in range(self._sweeps):
-            own, new = self.prior.draw(count, rng)
-            noise = np.sqrt(weights + self._negative) * rng.standard_normal(own.shape)
-            rhs = weights * own + noise - self._negative * error
-            estimate = self._posterior.solve(rhs)
-            error = own - estimate
-        return error, new, rhs - weights * estimate
+        weights, solve, negative = self._posterior.weights, self._posterior.solve, self._negative
+        own, new = self.prior.draw(count, rng)
+        noise = rng.standard_normal(own.shape)
+        rhs = weights * own + np.sqrt(weights) * noise
+        if negative.any():
+            noise *= negative > 0
+            rhs += negative * inverse_root(
+                lambda x: x - negative * solve(negative * x), noise, 0.01
+            )
+        estimate = solve(rhs)
+        return own - estimate, new, rhs - weights * estimate
 
 
 def posterior_draws(latent: Latent, rows: Rows, count: int, rng: Rng) -> Array:

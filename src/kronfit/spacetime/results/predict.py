@@ -8,6 +8,7 @@ import pandas as pd
 from scipy.special import ndtr, ndtri
 
 from kronfit.arrays import Array, Rng
+from kronfit.linalg.blas import transposed
 from kronfit.spacetime.families.quadrature import normal_average
 from kronfit.spacetime.fields.targets import blocks
 from kronfit.spacetime.posterior.latent import Moments
@@ -125,7 +126,8 @@ def _simulated(
             for m, z in zip(moments, normals, strict=True)
         ]
         y = at.respond(etas, None if trials is None else trials[part], rng if observed else None)
-        y = np.ascontiguousarray(y.T)
-        ends = np.quantile(y, tails, axis=1, method="inverted_cdf")
+        y = transposed(y)
+        y.sort()
+        ends = y.T[np.quantile(np.arange(y.shape[1]), tails, method="inverted_cdf").astype(int)]
         result[:, part] = y.std(axis=1), *ends, (y > threshold).mean(axis=1)
     return result
