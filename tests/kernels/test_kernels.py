@@ -3,6 +3,7 @@ import pytest
 from scipy import special
 
 import kronfit as kf
+from kronfit import kernels
 from kronfit.kernels import factor
 from kronfit.kernels.factor import Factor
 
@@ -118,3 +119,15 @@ def test_icar_is_scaled_on_each_component_and_an_island_is_independent():
 def test_refusals(call, message):
     with pytest.raises(kf.InputError, match=message):
         call()
+
+
+@pytest.mark.parametrize("nu", [0.06, 0.3, 0.5, 1, 1.5, 2, 2.5, 7.3, 30])
+def test_the_tabulated_matern_kernel_is_the_bessel_function(nu):
+    r = np.exp(np.random.default_rng(0).uniform(-14, 3, 5000))
+    kernel, x, scale = kernels.Matern(nu), (2 * nu) ** 0.5 * r, 2 ** (1 - nu) / special.gamma(nu)
+    np.testing.assert_allclose(
+        kernel.profile(r.copy()), scale * x**nu * special.kv(nu, x), 0, 1e-12
+    )
+    decline = scale * x ** (nu + 1) * special.kv(nu - 1, x)
+    np.testing.assert_allclose(kernel.decline(r.copy(), None), decline, 0, 1e-11)
+    assert (kernel.profile(np.zeros(1)), kernel.decline(np.zeros(1), None)) == (1, 0)

@@ -11,7 +11,7 @@ from scipy.sparse.linalg import splu
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.kernels.base import Chain, Kernel, Values
-from kronfit.kernels.sampling import markov_root, neighbour_root
+from kronfit.kernels.sampling import Colour, markov_root, neighbour_root
 from kronfit.limits import require_memory
 from kronfit.linalg.blas import along, eigh, matmul
 from kronfit.linalg.recursion import recur
@@ -20,6 +20,7 @@ from kronfit.linalg.symmetric import cholesky_or_none, root
 LONG = 128  # from this size a Markov factor is applied by recursion, and its matrix is not formed
 LARGE = 1000  # and from this size, a factor with a sparse precision by solves with that
 MOST_JOINT = 3000  # new points, beyond which a joint draw conditions each on its neighbours
+LANDMARKS = 500
 
 
 class Bracket(NamedTuple):
@@ -194,7 +195,7 @@ class Factor:
                 side[part] = self.covariance(points[part], self.points[neighbour[part]]).diagonal()
         return Bracket(left, sides[0], sides[1], self.variance(points))
 
-    def sampler(self, points: Array) -> tuple[Array, int, Callable[[Array, int], Array]]:
+    def sampler(self, points: Array) -> tuple[Array, int, Colour]:
         """A square root on this factor's own points followed by those of `points` that are new.
 
         Returns the position of each of `points`, the root's columns, and its action on an axis.
@@ -216,21 +217,25 @@ class Factor:
         if chain is not None:
             return position, len(joint), markov_root(chain, order)
         if len(new) > MOST_JOINT and self.kernel.displaced(new[:1].T) is not None:
-            require_memory(
-                8.0 * len(new) * self.size, f"A draw at {len(new):,} points", "Use fewer."
-            )
-            whitener = self._whitener()
-            chunks = np.array_split(new, len(new) // 256)
-            loadings = np.vstack([matmul(self.cross(part), whitener) for part in chunks])
-            own = matmul(self.matrix, whitener)
-            colour = neighbour_root(self.kernel, self.values, own, loadings, new)
-            return position, own.shape[1] + len(new), colour
+            return position, *self._by_neighbours(new)
         what = f"A joint draw at {len(joint):,} distinct points"
         require_memory(40.0 * len(joint) ** 2, what, "Draw at fewer sites.")
         cross = self.cross(new) if len(new) else np.zeros((0, self.size))
         corner = self.covariance(new, new) if len(new) else np.zeros((0, 0))
         lower = root(np.block([[self.matrix, cross.T], [cross, corner]]))
         return position, lower.shape[1], lambda x, axis: along(lower, x, axis)
+
+    def _by_neighbours(self, new: Array) -> tuple[int, Colour]:
+        """Exact given its own points and some of the new ones, which leave only local detail."""
+        spread = new[np.random.default_rng(0).permutation(len(new))[:LANDMARKS]]
+        base = Factor(self.kernel, np.vstack([self.points, spread]), self.values)
+        require_memory(8.0 * len(new) * base.size, f"A draw at {len(new):,} points", "Use fewer.")
+        whitener = base._whitener()
+        loadings = np.empty((len(new), whitener.shape[1]))
+        for start in range(0, len(new), 256):
+            loadings[start : start + 256] = matmul(base.cross(new[start : start + 256]), whitener)
+        own = matmul(base.matrix[: self.size], whitener)
+        return own.shape[1] + len(new), neighbour_root(self.kernel, self.values, own, loadings, new)
 
     def _whitener(self) -> Array:
         """W with W'K W = I, over the directions in which K is more than rounding."""

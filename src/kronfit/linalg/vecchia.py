@@ -5,7 +5,7 @@ from scipy.spatial import KDTree
 
 from kronfit.arrays import Array
 
-JITTER = 1e-10  # of the variance, without which neighbours under a smooth kernel are collinear
+JITTER = 1e-8  # of the variance, without which neighbours under a smooth kernel are collinear
 
 
 def earlier_neighbours(points: Array, count: int) -> Array:

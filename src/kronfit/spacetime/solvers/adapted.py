@@ -1,12 +1,13 @@
 """A whitening for rows that say much, and for terms that can stand in for each other."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from functools import reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kronfit.arrays import Array
-from kronfit.linalg.blas import along
+from kronfit.linalg.blas import along, inner
 from kronfit.linalg.recursion import recur
 from kronfit.spacetime.fields.grid import Field, Grid, Projection
 from kronfit.spacetime.solvers.modes import Modes
@@ -34,13 +35,28 @@ class Inverse:
         return y.reshape(x.shape)
 
 
+class Spread(NamedTuple):
+    """The map from one term's cells to the (times, section) of another, where it may be constant
+    along either. `shape` has a 1 there."""
+
+    projection: Projection
+    shape: tuple[int, int]
+
+    def gather(self, cells: Array) -> Array:
+        return self.projection.gather(cells).reshape(-1, *self.shape)
+
+    def scatter(self, x: Array) -> Array:
+        sums = x.sum(axis=tuple(j for j, size in enumerate(self.shape, 1) if size == 1))
+        return self.projection.scatter(sums.reshape(len(x), -1)).astype(x.dtype, copy=False)
+
+
 class Adapted(Whitening):
     """For rows that say much, where product weights are far off. It works with the inverse of the
     covariance of the `main` term, the largest, and so needs that to be well conditioned.
 
     Each site's series is rescaled by the ratio of two Cholesky factors: of its own precision given
-    the other sites, under W and under D. The terms that could be `shifted` into the main one are
-    taken out of it, as in hierarchical centring (Gelfand, Sahu and Carlin 1995).
+    the other sites, under W and under D. And the main term is measured from its mean under D given
+    the `shifted` terms, which is partial centring (Papaspiliopoulos, Roberts and Sköld 2007).
     """
 
     lowest = 0.2
@@ -52,7 +68,7 @@ class Adapted(Whitening):
         dtype: Any,
         main: int,
         inverse: Inverse,
-        shifted: dict[int, Projection],
+        shifted: dict[int, Spread],
     ) -> None:
         super().__init__(modes, weights, dtype)
         self._main, self._inverse, self._shifted = main, inverse, shifted
@@ -64,12 +80,34 @@ class Adapted(Whitening):
         self._narrowing = under_w.bands[0] / under_d.bands[0]
         steps = under_d.links, ratio, under_w.links
         self._steps = {np.dtype(t): [part.astype(t) for part in steps] for t in (float, dtype)}
-        self._excess = {t: (own + fitted).astype(t) for t, own in self._excess.items()}
+        self._actual = {}  # A'W A, if it is diagonal on the main term's cells
+        if len(shifted) == len(modes) - 1:
+            cells = self.projections[main].squared.scatter(weights[None]).reshape(fitted.shape)
+            self._actual = {np.dtype(t): cells.astype(t) for t in (float, dtype)}
+        self._product = {np.dtype(t): fitted.astype(t) for t in (float, dtype)}
         self._fitted[main] = np.zeros((1, 1))
 
     def _shift(self, cells: Sequence[Array]) -> Array | float:
-        parts = (p.gather(cells[k]) for k, p in self._shifted.items())
-        return sum(part.reshape(cells[self._main].shape) for part in parts)
+        """V D y, where y is the sum of the shifted terms."""
+        if not self._shifted:
+            return 0.0
+        x, main = cells[self._main], self.modes[self._main]
+        return main.colour(main.whiten(self._spread(cells) * self._product[x.dtype]))
+
+    def _spread(self, cells: Sequence[Array]) -> Array:
+        return reduce(np.add, (p.gather(cells[k]) for k, p in self._shifted.items()))
+
+    def _weigh(self, cells: Sequence[Array]) -> list[Array]:
+        if not self._actual:
+            return super()._weigh(cells)
+        x = cells[self._main]
+        weighted = (x + self._spread(cells) if self._shifted else x) * self._actual[x.dtype]
+        return [
+            self._shifted[k].scatter(weighted).reshape(own.shape) - (fitted * own).astype(x.dtype)
+            if k != self._main
+            else weighted
+            for k, (own, fitted) in enumerate(zip(cells, self._fitted, strict=True))
+        ]
 
     def colour(self, z: Array) -> list[Array]:
         cells, (before, ratio, after) = super().colour(z), self._steps[z.dtype]
@@ -85,8 +123,11 @@ class Adapted(Whitening):
         cells = [own.reshape(len(own), -1) for own in cells]
         x = cells[self._main]
         before, ratio, after = self._steps[x.dtype]
-        for k, projection in self._shifted.items():
-            cells[k] -= projection.scatter(x)
+        if self._shifted:
+            main = self.modes[self._main]
+            back = main.colour(main.whiten(x)) * self._product[x.dtype]
+            for k, projection in self._shifted.items():
+                cells[k] -= projection.scatter(back)
         cells[self._main] = x = recur(after, x.reshape(-1, *ratio.shape))
         x *= ratio
         x[:, 1:] -= before[1:] * x[:, :-1]
@@ -134,7 +175,7 @@ class Adapted(Whitening):
             yield m.field, left if k == self._main else left - right, right
 
 
-def on_cells_of(main: Grid, other: Grid) -> Projection | None:
+def on_cells_of(main: Grid, other: Grid) -> Spread | None:
     """The map from the other term's cells to those of `main`, if each of these has only one."""
     if (
         not (main.direct and other.direct)
@@ -142,8 +183,8 @@ def on_cells_of(main: Grid, other: Grid) -> Projection | None:
         or other.multiplier is not None
     ):
         return None
-    index = np.zeros(main.shape, np.intp)
-    for d in other.dimensions:
+    index = np.zeros([1] * len(main.shape), np.intp)
+    for d in (d for d in other.dimensions if d.source is not None):
         for axis, own in enumerate(main.dimensions):
             point = np.zeros(own.factor.size, np.intp)
             point[own.index] = d.index
@@ -152,4 +193,14 @@ def on_cells_of(main: Grid, other: Grid) -> Projection | None:
                 break
         else:
             return None
-    return Projection(index.reshape(1, -1), None, other.size)
+    if index[0].size > 1:
+        index = np.broadcast_to(index, (len(index), *main.shape[1:]))
+    return Spread(Projection(index.reshape(1, -1), None, other.size), (len(index), index[0].size))
+
+
+def unexplained_share(main: Modes, spread: Spread) -> float:
+    """Of the weight on another term's cells, what the main term typically leaves to it."""
+    noise = np.random.default_rng(0).standard_normal((1, spread.projection.size))
+    weights, y = main.weights(), spread.gather(noise)
+    explained = main.whiten(weights * y)
+    return max(1 - inner(explained, explained) / (weights * y * y).sum(), 1e-12)

@@ -14,9 +14,9 @@ import numpy as np
 from kronfit.arrays import Array
 from kronfit.linalg.blas import inner
 from kronfit.linalg.krylov import conjugate_gradients, inverse_root
-from kronfit.spacetime.fields.grid import Grid, Projection
+from kronfit.spacetime.fields.grid import Grid
 from kronfit.spacetime.fields.targets import Target, blocks, cross_cells, prior_variance
-from kronfit.spacetime.solvers.adapted import Adapted, Inverse, on_cells_of
+from kronfit.spacetime.solvers.adapted import Adapted, Inverse, on_cells_of, unexplained_share
 from kronfit.spacetime.solvers.base import PLAIN, Cost, Posterior, Solver, Stopping, Sweep, seconds
 from kronfit.spacetime.solvers.modes import Modes, margins
 from kronfit.spacetime.solvers.spectral import Spectral
@@ -25,7 +25,7 @@ from kronfit.spacetime.solvers.whitening import Whitening, join
 SINGLE_FROM = 20_000  # cells, from which the Krylov steps run in single precision
 #: A cell's weight over its prior precision given all the others: above the first it pays to adapt
 #: the whitening, and below the second that would lose too many digits.
-STRONG, ILL_CONDITIONED = 0.3, 1e-3
+STRONG, ILL_CONDITIONED = 0.15, 1e-3
 DRAWS = 64  # for the variances of predictions
 
 
@@ -49,8 +49,7 @@ class Iterative(Solver):
         self._main = main = int(np.argmax([grid.size for grid in grids]))
         maps = {k: on_cells_of(grids[main], grid) for k, grid in enumerate(grids) if k != main}
         self._maps = {k: found for k, found in maps.items() if found is not None}
-        # Whether each term is adapted. It is decided once, so that the Monte Carlo error is smooth.
-        self._chosen: dict[int, bool] = {}
+        self._strong: bool | None = None  # decided once, so that the Monte Carlo error is smooth
         # The number of probes in a full evaluation, and in a rough one.
         full = probe_count(self.size)
         self.probes = full, int(np.clip(2e5 / self.size, 2, full))
@@ -67,39 +66,28 @@ class Iterative(Solver):
     def condition(self, theta: Array, weights: Array, rough: bool = False) -> Posterior:
         cells = [np.maximum(g.projection.lumped(weights), 0.0).reshape(g.shape) for g in self.grids]
         main = self._modes(self._main, theta, cells[self._main])
-        inverse, shifted = Inverse(main), {}
-        strength = (
-            cells[self._main].mean()
-            / (inverse.diagonal / main.field.chain.innovation.mean()).mean()
-        )
-        usable = self.grids[self._main].direct and strength > ILL_CONDITIONED
-        for k, projection in self._maps.items() if usable else ():
-            seen = self._seen_through(k, theta, projection, inverse)
-            if self._chosen.setdefault(k, bool(seen < cells[k].mean())):
-                shifted[k], cells[k] = projection, cells[k] * seen / (cells[k] + seen)
+        inverse, grid = Inverse(main), self.grids[self._main]
+        precision = inverse.diagonal.mean() / main.field.chain.innovation.mean()
+        strength = cells[self._main].mean() / precision
+        if self._strong is None:
+            self._strong = bool(strength > STRONG)
+        adapted = grid.direct and strength > ILL_CONDITIONED and (self._strong or self._maps)
+        for k, spread in self._maps.items() if adapted else ():
+            cells[k] *= unexplained_share(main, spread)
         modes = [
             main if k == self._main else self._modes(k, theta, own) for k, own in enumerate(cells)
         ]
-        if usable and (shifted or self._chosen.setdefault(self._main, bool(strength > STRONG))):
-            whitening: Whitening = Adapted(modes, weights, self.dtype, self._main, inverse, shifted)
-        else:
-            whitening = Whitening(modes, weights, self.dtype)
+        whitening = (
+            Adapted(modes, weights, self.dtype, self._main, inverse, self._maps)
+            if adapted
+            else Whitening(modes, weights, self.dtype)
+        )
         return IterativePosterior(self, whitening, weights, rough and self.can_be_rough)
 
     def _modes(self, k: int, theta: Array, weights: Array) -> Modes:
         by_time, *profiles = margins(weights)
         scales = [self._scale((k, j), profile) for j, profile in enumerate(profiles)]
         return Modes(self.grids[k].at(theta), by_time, scales, floor=1e-12)
-
-    def _seen_through(
-        self, k: int, theta: Array, projection: Projection, inverse: Inverse
-    ) -> float:
-        """The precision that the main term's prior gives to a typical value of term k."""
-        grid, main = self.grids[k], self.grids[self._main]
-        noise = np.random.default_rng(0).standard_normal((1, *grid.shape))
-        typical = grid.at(theta).derivatives(noise)[grid.slot]
-        cells = projection.gather(typical).reshape(1, main.times, -1)
-        return inner(cells, inverse.times(cells)) / inner(typical, typical)
 
     def _scale(self, key: tuple[int, int], profile: Array) -> Array:
         """The last scale while it is close, so that its eigenvectors stay of use."""

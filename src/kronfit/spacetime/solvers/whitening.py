@@ -4,7 +4,7 @@ It is M = R'(K^-1 + A'W A) R. Vectors z are flat, and x is a list with one array
 """
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,7 @@ class Whitening:
         return [m.dual(part) for m, part in self.split(z)]
 
     def rows(self, cells: Sequence[Array]) -> Array:
-        return np.sum([p.gather(x) for p, x in zip(self.projections, cells, strict=True)], axis=0)
+        return reduce(np.add, (p.gather(x) for p, x in zip(self.projections, cells, strict=True)))
 
     def _weigh(self, cells: Sequence[Array]) -> list[Array]:
         """(A'W A - D) times the vectors."""
