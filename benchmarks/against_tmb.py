@@ -1,4 +1,4 @@
-"""The GLMM beside TMB and GPBoost: simulated data, real data, families, threads and accuracy."""
+"""The GLMM beside TMB and GPBoost: simulated data, real data, families and accuracy."""
 
 import json
 import statistics
@@ -13,20 +13,14 @@ kronfit = partial(default, method="laplace")  # the likelihood that TMB maximise
 
 
 def sizes():
-    for sites, times, target in ((50, 20, ""), (100, 50, "70"), (200, 100, "100"), (150, 37, "")):
-        theirs, ours = (
-            tmb_poisson(sites, times),
-            kronfit(simulated("poisson", sites, times)[0], repeats=5),
-        )
+    for sites, times, target in ((50, 20, ""), (100, 50, ""), (200, 100, "200"), (150, 37, "")):
+        theirs, train = tmb_poisson(sites, times), simulated("poisson", sites, times)[0]
+        ours, usual = kronfit(train, repeats=5), default(train)
         yield (
             f"{sites} x {times}",
-            *(
-                ours["seconds"],
-                ours["first"],
-                theirs["seconds"],
-                theirs["seconds"] / ours["seconds"],
-                target,
-            ),
+            *(ours["seconds"], ours["first"], theirs["seconds"]),
+            *(theirs["seconds"] / ours["seconds"], target),
+            f"{theirs['seconds'] / usual['seconds']:.3g} ({usual['method']})",
             f"{ours['peak_rss_mb']:.0f} / {theirs['peak_rss_mb']:.0f}",
             abs(ours["loglik"] - theirs["loglik"]),
         )
@@ -50,10 +44,10 @@ def real_data():
             ours["seconds"],
             theirs["seconds"],
             ratios[-1],
-            "3",
+            "8",
             f"{usual['seconds']:.3g} ({usual['method']})",
         )
-    yield "geometric mean", "", "", "", "", statistics.geometric_mean(ratios), "25", ""
+    yield "geometric mean", "", "", "", "", statistics.geometric_mean(ratios), "50", ""
 
 
 def families(sites=100, times=50):
@@ -77,18 +71,6 @@ def families(sites=100, times=50):
         yield name, seconds, seconds / base, "3", ep / seconds, "3"
 
 
-def threads():
-    for sites, times in ((50, 20), (200, 100), (450, 20), (900, 10)):
-        train = simulated("poisson", sites, times)[0]
-        one, default = kronfit(train, environment={"OPENBLAS_NUM_THREADS": "1"}), kronfit(train)
-        yield (
-            f"{sites} x {times}",
-            one["seconds"],
-            default["seconds"],
-            default["seconds"] / one["seconds"],
-        )
-
-
 def held_out():
     for sites, times in ((50, 20), (100, 50)):
         train, test = simulated("poisson", sites, times)
@@ -104,7 +86,8 @@ def held_out():
 
 def main():
     speed = "kronfit (s)", "first call (s)", "TMB (s)", "ratio", "target"
-    print_table(("Poisson", *speed, "peak MB, kronfit / TMB", "log-likelihood difference"), sizes())
+    others = "ratio by default", "peak MB, kronfit / TMB", "log-likelihood difference"
+    print_table(("Poisson", *speed, *others), sizes())
     print_table(
         ("data", "sites x times", "solver", speed[0], *speed[2:], "by default (s)"), real_data()
     )
@@ -119,7 +102,6 @@ def main():
         ),
         families(),
     )
-    print_table(("Poisson", "one thread (s)", "default threads (s)", "ratio"), threads())
     print_table(
         ("held-out RMSE of eta", "kronfit", "TMB", "GPBoost", "GPBoost's time, in kronfit's"),
         held_out(),

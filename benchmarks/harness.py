@@ -68,6 +68,10 @@ def kronfit(data, formula=USUAL, family="poisson", repeats=3, environment=None, 
     return json.loads(child.stdout)
 
 
+def peak_megabytes():
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
 def _fit(
     data, formula, family, repeats, rows=None, neighbours=None, test=None, predict=0, **options
 ):
@@ -90,8 +94,7 @@ def _fit(
             began = time.perf_counter()
             fit.predict(new)
             predicting.append(time.perf_counter() - began)
-    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    result = {"seconds": min(times), "first": times[0], "peak_rss_mb": int(peak[1]) / 1024}
+    result = {"seconds": min(times), "first": times[0], "peak_rss_mb": peak_megabytes()}
     result |= {"loglik": fit.loglik, "loglik_error": fit.loglik_error, "solver": fit.solver}
     result["method"] = fit.method
     result["estimates"] = {name: (estimate, se) for name, estimate, se in estimates.itertuples()}
