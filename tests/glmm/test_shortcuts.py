@@ -126,6 +126,17 @@ def test_further_cores_give_the_same_fit(terms, monkeypatch):
     np.testing.assert_allclose(shared.predict(data[:40]), alone.predict(data[:40]), rtol=1e-3)
 
 
+def test_a_long_series_with_a_small_term(monkeypatch):
+    monkeypatch.setattr(factor, "LONG", 2)
+    data = table("gaussian", complete=True, sites=3)
+    model = model_of(f"r ~ z + {FIELD} + iid(g)", data, "gaussian", solver="spectral")
+    x, step = somewhere(model), 1e-5 * np.eye(len(somewhere(model)))
+    slopes = [(Oracle(model, x + h).value - Oracle(model, x - h).value) / 2e-5 for h in step]
+    np.testing.assert_allclose(
+        Laplace(model, False).evaluate(x, None, 0).gradient, slopes, atol=1e-5
+    )
+
+
 def errors_by_differences(fit, step=0.01):
     objective = optimum.approximation(fit.model, fit.method, False)
     x, free = fit.optimum.x, ~fit.optimum.undetermined

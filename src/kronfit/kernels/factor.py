@@ -112,7 +112,8 @@ class Factor:
     @property
     def formed(self) -> bool:
         """Whether `apply` goes by the matrix."""
-        solved = self.size >= LARGE and self._sparse is not None
+        small = self.size < LONG or (self.size < LARGE and "matrix" in vars(self))
+        solved = not small and self._sparse is not None
         return not solved and (self.size < LONG or self.chain is None)
 
     def apply(self, x: Array, axis: int, name: str | None = None) -> Array:

@@ -18,7 +18,8 @@ from kronfit.kernels import IID
 from kronfit.kernels.base import Chain, Kernel, Values
 from kronfit.kernels.basis import BasisFactor
 from kronfit.kernels.factor import Factor
-from kronfit.linalg.blas import inner, matmul
+from kronfit.linalg.blas import along, inner, matmul
+from kronfit.linalg.recursion import recur
 
 
 @dataclass(frozen=True)
@@ -234,6 +235,8 @@ class Field:
 
         For each axis with parameters, the vectors' Gram matrix along it serves all of them.
         """
+        if self.grid.times > self.grid.section and not self.factors[0].formed:
+            return self._markov_quadratics(cells)
         real = [j for j, d in enumerate(self.grid.dimensions) if d.source is not None]
         axes = [j for j in real if self.slots(j)] or [max(real, key=self.grid.shape.__getitem__)]
         if any(self.grid.shape[j] ** 2 > cells.size or not self.factors[j].formed for j in axes):
@@ -251,6 +254,18 @@ class Field:
             for name, slot in self.slots(axis).items():
                 sums[slot] = self.variance * inner(gram, factor.derivative(name))
         return sums
+
+    def _markov_quadratics(self, cells: Array) -> dict[int, float]:
+        """With r[t] = b[t] + transition[t + 1] r[t + 1], b'K b is a sum of forms in each r[t]."""
+        (phi, q), section = (part[:, None] for part in self.chain), self.grid.section
+        r = recur(phi, cells.reshape(len(cells), -1, section).copy(), backward=True)
+        shocks = along(self.covariance(1), r, 2)
+        by_innovation = np.einsum("kts,kts->t", r, shocks)
+        before = np.einsum("kts,kts->t", r[:, 1:], recur(phi, q * shocks)[:, :-1])
+        gram = matmul(r.reshape(-1, section).T, (q * r).reshape(-1, section))
+        sums = np.zeros(max(self.grid.slots) + 1)
+        self.add_markov_gradient(sums, gram, np.r_[0.0, 2 * before], by_innovation)
+        return {slot: sums[slot] for slot in self.grid.slots}
 
     def matrices(self, first: int = 0) -> Iterator[tuple[int, Array]]:
         """The derivatives, by slot, of the covariance of the axes from `first` on.

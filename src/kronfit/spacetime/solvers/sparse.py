@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
+from scipy.sparse.linalg import splu
 
 from kronfit.arrays import Array
-from kronfit.kernels.factor import LARGE
+from kronfit.kernels.factor import LARGE, Factor
 from kronfit.linalg.blas import matmul
 from kronfit.linalg.symmetric import invert
 from kronfit.spacetime.fields.grid import Field, Grid
@@ -23,7 +24,7 @@ from kronfit.spacetime.fields.targets import Target
 from kronfit.spacetime.solvers.base import PLAIN, Cost, Posterior, Solver, Stopping, Sweep, seconds
 from kronfit.spacetime.solvers.precision import Bridge, add_time_gradient, tridiagonal
 
-SMALLEST_BLOCK = 64
+SMALLEST_BLOCK, SPARSE_FROM = 64, 200
 Cut = tuple[list[Array], list[Array]]
 
 
@@ -85,7 +86,7 @@ class Sparse(Solver):
         sizes = np.array([len(strip) * grid.times for strip in strips], dtype=float)
         entries = float((sizes**2).sum())
         time = seconds(
-            5 * (sizes**3).sum() + 4 * columns * entries, 25 * entries, 3e4 + 1e3 * len(sizes)
+            5 * (sizes**3).sum() + 4 * columns * entries, 15 * entries, 1500 + 150 * len(sizes)
         )
         return Cost(time, 8 * (entries + 8 * sizes.max() ** 2 + 4 * columns * grid.size))
 
@@ -95,9 +96,24 @@ class Sparse(Solver):
 
 def _cut(matrix: Any, strips: Sequence[Array]) -> Cut:
     """The dense blocks within each strip, and those of each strip with the one before."""
-    rows = [matrix[strip] for strip in strips]
-    within = [row[:, strip].toarray() for row, strip in zip(rows, strips, strict=True)]
-    return within, [row[:, strip].toarray() for row, strip in zip(rows[1:], strips, strict=False)]
+    sizes, entries = np.array([len(strip) for strip in strips]), matrix.tocoo()
+    starts, before = np.cumsum(sizes) - sizes, np.r_[0, sizes[:-1]]
+    row, column = np.argsort(np.concatenate(strips))[np.array(entries.coords)]
+    k = np.repeat(np.arange(len(sizes)), sizes)[row]
+    row, column, widths = row - starts[k], column - starts[k] + before[k], before + sizes
+    ends, kept = np.cumsum(sizes * widths), column < widths[k]
+    place = ends[k] + (row - sizes[k]) * widths[k] + column
+    flat = np.bincount(place[kept], entries.data[kept], ends[-1])
+    blocks = [own.reshape(h, -1) for own, h in zip(np.split(flat, ends[:-1]), sizes, strict=True)]
+    pairs = list(zip(blocks, before, strict=True))
+    return [block[:, b:] for block, b in pairs], [block[:, :b] for block, b in pairs[1:]]
+
+
+def _link(space: Array, time: Array) -> Any:
+    """Their Kronecker product, which is sparse unless that would cost more than it saves."""
+    if len(space) * len(time) > SPARSE_FROM:
+        return sparse.kron(space, sparse.coo_array(time), "csr")
+    return (space[:, None, :, None] * time[:, None]).reshape(len(space) * len(time), -1)
 
 
 class _Elimination:
@@ -106,7 +122,7 @@ class _Elimination:
     def __init__(self, cut: Cut, strips: Sequence[Array], time: Array, weights: Array) -> None:
         self._strips, self._time, self.logdet = strips, time, 0.0
         within, between = cut
-        self._links = [sparse.kron(link, sparse.coo_array(time), "csr") for link in between]
+        self._links = [_link(link, time) for link in between]
         self._inverses: list[Array] = []
         for k, strip in enumerate(strips):
             size, (i, j) = len(strip) * len(time), np.nonzero(within[k])
@@ -170,6 +186,14 @@ class _Elimination:
         return bands, sums
 
 
+def _logdet_with_slopes(factor: Factor) -> tuple[float, list[float]]:
+    """Of the precision, in each parameter. It is analytic, so a complex step is exact."""
+    precision = factor.precision()
+    moved = [precision + 1e-30j * factor.precision(name) for name in factor.values] or [precision]
+    logs = [np.log(splu(m.tocsc(), "MMD_AT_PLUS_A", 0.0).U.diagonal()).sum() for m in moved]
+    return float(logs[0].real), [1e30 * log.imag for log in logs[: len(factor.values)]]
+
+
 class SparsePosterior(Posterior):
     def __init__(self, field: Field, strips: Sequence[Array], weights: Array) -> None:
         self.fields, self.weights, self._strips = [field], weights, strips
@@ -179,30 +203,30 @@ class SparsePosterior(Posterior):
         time = (np.diag(now) + np.diag(across[1:], 1) + np.diag(across[1:], -1)) / field.variance
         cells = self._projection.squared.scatter(weights[None])
         self._cut = _cut(field.factors[1].precision(), strips)
-        self._prior = _Elimination(self._cut, strips, np.ones((1, 1)), np.zeros((areas, 1)))
+        self._prior_logdet, self._prior_slopes = _logdet_with_slopes(field.factors[1])
         self._posterior = _Elimination(self._cut, strips, time, cells.reshape(times, areas).T)
 
     def logdet(self) -> float:
         field = self.fields[0]
         times, areas = field.grid.shape
         in_time = float(np.log(field.variance * field.chain.innovation).sum())
-        return self._posterior.logdet - times * self._prior.logdet + areas * in_time
+        return self._posterior.logdet - times * self._prior_logdet + areas * in_time
 
     def solve(self, block: Array, stopping: Stopping = PLAIN) -> Array:
         x = self._posterior.solve(self.fields[0].scatter(block).transpose(0, 2, 1))
         return self._projection.gather(x.transpose(0, 2, 1))
 
     @cached_property
-    def _selected(self) -> list[tuple[Array, Array]]:
+    def _selected(self) -> tuple[Array, Array]:
         field = self.fields[0]
         cuts = [self._cut]
         cuts += [_cut(field.factors[1].precision(name), self._strips) for name in field.slots(1)]
-        return [self._prior.select(cuts), self._posterior.select(cuts)]
+        return self._posterior.select(cuts)
 
     def sweep(self, parameters: int) -> Sweep:
         field, gradient = self.fields[0], np.zeros(parameters)
-        (_, prior), (bands, sums) = self._selected
-        traces = (sums * self._time).sum(axis=(1, 2)) - field.grid.times * prior[:, 0, 0]
+        (bands, sums), prior = self._selected, np.r_[field.grid.section, self._prior_slopes]
+        traces = (sums * self._time).sum(axis=(1, 2)) - field.grid.times * prior
         gradient[field.grid.slot] = -traces[0] / field.variance
         gradient[list(field.slots(1).values())] = traces[1:]
         add_time_gradient(field, gradient, *sums[0] / field.variance)
@@ -210,7 +234,8 @@ class SparsePosterior(Posterior):
 
     def variance_at(self, targets: Sequence[Target]) -> Array:
         field, target = self.fields[0], targets[0]
-        (prior, _), (bands, _) = self._selected
+        bands, none = self._selected[0], np.zeros((field.grid.section, 1))
+        prior = _Elimination(self._cut, self._strips, np.ones((1, 1)), none).select([self._cut])[0]
         bridge, areas = (
             Bridge.to(field, target.points[0]),
             field.factors[1].locate(target.points[1]),
