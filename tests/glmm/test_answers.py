@@ -303,3 +303,14 @@ def test_a_variance_that_binary_data_cannot_tell_from_noise_is_restrained(tmp_pa
     assert len(kf.compare(free, kf.glmm("r ~ z", data, "binomial"))) == 2
     loose = kf.glmm(**model, priors={"variance": (100, 0.5)})
     assert loose.params.estimate[0] > 10 and loose.loglik < free.loglik + 2
+
+
+def test_restraint_does_not_depend_on_a_covariates_unit():
+    rng = np.random.default_rng(1)
+    data = pd.DataFrame({"t": range(300), "z": rng.normal(size=300)})
+    data["r"] = (data.z + rng.uniform(-1, 1, size=300) > 0) * 1
+    fits = [
+        kf.glmm("r ~ z + u:ar1(t, rho=0.1)", data.assign(u=unit), "binomial") for unit in (1e-3, 50)
+    ]
+    assert all(fit.model.options.restrained for fit in fits)
+    np.testing.assert_allclose(fits[0].coef, fits[1].coef, rtol=1e-3)

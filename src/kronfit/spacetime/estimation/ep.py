@@ -124,14 +124,9 @@ class ExpectationPropagation(Approximation):
     def _beside(self, problem: Conditional, near: Evaluation, shift: Array) -> Normal:
         """The gap that `near` left between the sites used and asked for is kept as it was."""
         assert near.sites is not None
-        site, step = (
-            self._first_sites(problem, self._guess(problem.x, near, shift))[0],
-            problem.x - near.x,
-        )
-        gap, size = (
-            self.sites.total(near.sites.weights - near.weights),
-            step @ near.curvature @ step,
-        )
+        site = self._first_sites(problem, self._guess(problem.x, near, shift))[0]
+        gap, step = self.sites.total(near.sites.weights - near.weights), problem.x - near.x
+        size = step @ near.curvature @ step
         site = site._replace(precision=site.precision - gap)
         for _ in range(DIFFERENCE_SWEEPS if size else 1):
             found = self._round(problem, site, 0.0, None, near.sites.nodes)
@@ -186,10 +181,8 @@ class ExpectationPropagation(Approximation):
             if best and model.solver.exact and posterior.rough:
                 known = sites.on_rows(best.used.slope) * shares
             rows = sites.on_rows(f), known, sites.on_rows(slope) * shares
-            before, f = (
-                f,
-                chord_step(posterior, *rows, Stopping("mode", 1e-9, 1e-2))[0][sites.first],
-            )
+            moved, _ = chord_step(posterior, *rows, Stopping("mode", 1e-9, 1e-2))
+            before, f = f, moved[sites.first]
             a = slope - precision * (f - before)
             tilted = tilt(problem, sites, f, a, cavity, sd, nodes)
             excess = tilted.shift / tilted.variance

@@ -60,7 +60,7 @@ def like_noise(model: Model, optimum: Optimum) -> list[int]:
         for grid in model.grids
         if grid.slot not in parameters.priors
         and vague[parameters.positions([grid.slot])].any()
-        and theta[grid.slot] > LOGISTIC_VARIANCE
+        and theta[grid.slot] * parameters.sizes[grid.slot] > LOGISTIC_VARIANCE
     ]
 
 

@@ -23,7 +23,6 @@ from kronfit.spacetime.solvers.base import Cost, Solver
 from kronfit.spacetime.solvers.choose import Job, choose, knot_counts
 
 METHODS = "auto", "laplace", "ep"
-RESTRAINT = 4.0, 0.05  # a variance, and the prior probability of a larger one
 
 
 @dataclass(frozen=True)
@@ -104,8 +103,9 @@ def build_model(
         start.parameters,
         start.variance,
         options.fixed,
-        {**dict.fromkeys(options.restrained, RESTRAINT), **options.priors},
+        options.priors,
         options.alternating,
+        options.restrained,
     )
     refuse_single_levels(parameters, design.terms)
     columns = len(coefficients.columns) + len(parameters.free) + 4

@@ -15,7 +15,7 @@ from kronfit.arrays import Array
 from kronfit.errors import InputError, NotEstimableError
 from kronfit.kernels.base import Kernel
 from kronfit.kernels.parameter import Parameter, Positive
-from kronfit.spacetime.estimation.priors import Prior
+from kronfit.spacetime.estimation.priors import RESTRAINT, Prior
 from kronfit.spacetime.families import Family
 from kronfit.spacetime.fields.grid import Dimension, Grid
 from kronfit.spacetime.fields.rows import Rows, TermRows
@@ -52,6 +52,7 @@ class Parameters(Sequence[Parameter]):
         fixed: Mapping[str, float],
         priors: Mapping[str, Any],
         alternating: Collection[str] = (),
+        restrained: Collection[str] = (),
     ) -> None:
         self._design, self._alternating = design, alternating
         self._all: list[Parameter] = []
@@ -67,7 +68,13 @@ class Parameters(Sequence[Parameter]):
         self.free = [slot for slot in range(len(self)) if slot not in self.held]
         #: Each free parameter's place in x. It counts from the end, as REML has no coefficients.
         self.position = {slot: j - len(self.free) for j, slot in enumerate(self.free)}
-        self.priors = self._read_priors(priors)
+        #: By its slot, what a term's variance is multiplied by in a typical row.
+        self.sizes = {grid.slot: share / self[grid.slot].start for grid in self.grids}
+        threshold, chance = RESTRAINT
+        automatic = {
+            key: (threshold / self.sizes[self.find_one(key)], chance) for key in restrained
+        }
+        self.priors = self._read_priors({**automatic, **priors})
 
     def __len__(self) -> int:
         return len(self._all)

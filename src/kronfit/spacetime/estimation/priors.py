@@ -13,6 +13,8 @@ from kronfit.errors import InputError
 from kronfit.kernels.parameter import Parameter
 
 WITH_PRIORS = "variance", "range", "rho"
+#: For a term that the data cannot bound: a variance in a typical row, and the chance of more.
+RESTRAINT = 4.0, 0.05
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from kronfit.spacetime.estimation.approximation import Evaluation
 from kronfit.spacetime.estimation.automatic import BROKEN, movement, propagated
 from kronfit.spacetime.estimation.estimate import like_noise
 from kronfit.spacetime.estimation.failures import remedies
-from kronfit.spacetime.estimation.model import RESTRAINT, build_model
+from kronfit.spacetime.estimation.model import build_model
 from kronfit.spacetime.estimation.optimum import approximation
 from kronfit.spacetime.fields.grid import Dimension
 from kronfit.spacetime.fields.knots import place_knots, spatial_axis
@@ -137,7 +137,7 @@ def _undetermined(fit: Estimates) -> tuple[list[str], list[str]]:
 
 
 def _like_noise(fit: Estimates) -> Iterator[str]:
-    parameters, (threshold, chance) = fit.model.parameters, RESTRAINT
+    parameters = fit.model.parameters
     for slot in like_noise(fit.model, fit.optimum):
         yield (
             f"The data say little about the variance of {parameters.owners[slot]}, so its "
@@ -145,11 +145,12 @@ def _like_noise(fit: Estimates) -> Iterator[str]:
             + remedies(parameters, [slot], "hold that variance fixed")
         )
     for slot in map(parameters.find_one, fit.model.options.restrained):
-        if slot in parameters.free:
+        if prior := parameters.priors.get(slot):
             yield (
                 f"The data cannot bound the variance of {parameters.owners[slot]}, so it was given "
-                f"a prior: {chance:.0%} of being above {threshold:g}. The size of the coefficients "
-                "depends on that. To choose for yourself, give a prior or hold that variance fixed."
+                f"a prior: {prior.probability:.0%} of being above {prior.threshold:.3g}. The size "
+                "of the coefficients depends on that. To choose for yourself, give a prior or hold "
+                "that variance fixed."
             )
 
 
