@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 import kronfit as kf
 from kronfit.kernels import KERNELS, factor
+from kronfit.linalg import fronts
 from kronfit.spacetime.estimation.laplace import Laplace
 from kronfit.spacetime.families import FAMILIES
 from kronfit.spacetime.posterior.sums import sum_errors
-from kronfit.spacetime.solvers import sparse
 
 SPACE_TIME = "exponential(x, y):ar1(time)"
 TERMS = [
@@ -50,6 +50,17 @@ WALKS = ["rw1(time)", "icar(site):rw1(time) + bym2(site) + rw1(time)", "iid(site
 WALKS += [f"{SPACE_TIME} + icar(site):rw1(time)", "exponential(x, y):rw1(time, anchored=True)"]
 CASES += [(terms, "poisson", solver) for terms in WALKS for solver in ("markov", "dense")]
 CASES += [("rw1(time)", "poisson", "spectral")]
+SPARSE = [
+    *WALKS[:3],
+    "iid(site) + iid(g) + z:iid(kind)",
+    "icar(site):iid(time)",
+    "z:bym2(site):ar1(time)",
+]
+SPARSE += [
+    "iid(site):ar1(time):iid(kind) + exponential(x, y)",
+    "bym2(site, mix=1) + exponential(time)",
+]
+CASES += [(terms, "poisson", "sparse") for terms in SPARSE]
 MAPPED = ["hats(z):ar1(time)", f"{SPACE_TIME} + z:hats(time):iid(kind)"]
 CASES += [(terms, "poisson", solver) for terms in MAPPED for solver in ("markov", "dense")]
 CASES += [(TERMS[-1], "student", "markov")]
@@ -82,9 +93,9 @@ def test_the_table_has_every_kernel():
 
 @pytest.mark.parametrize(("terms", "family", "solver"), CASES)
 def test_value_gradient_and_posterior(terms, family, solver, monkeypatch):
-    if solver == "sparse":  # several strips, and no dense matrix, as on a large map
-        monkeypatch.setattr(sparse, "SMALLEST_BLOCK", 1)
-        monkeypatch.setattr(factor, "LARGE", 1)
+    if solver == "sparse":  # several fronts, and no dense matrix, as on a large map
+        monkeypatch.setattr(fronts, "LEAF", 3)
+        monkeypatch.setattr(factor, "LONG", 1)
     data, model = build(terms, family, solver)
     x, objective = somewhere(model), Laplace(model, reml=False)
     point, oracle = objective.evaluate(x, None, 1e-14), Oracle(model, x)
@@ -183,18 +194,18 @@ def test_draws_have_the_posterior_covariance(terms, family, solver, long, monkey
     assert np.abs(error.diagonal() if "knots" in terms else error).max() < 0.1
 
 
-def test_strips_of_a_map_with_islands(monkeypatch):
-    monkeypatch.setattr(sparse, "LARGE", 1)
-    monkeypatch.setattr(sparse, "SMALLEST_BLOCK", 1)
+@pytest.mark.parametrize("terms", ["leroux(site):ar1(time)", "bym2(site) + icar(site):rw1(time)"])
+def test_a_map_with_islands_is_solved_in_small_fronts(terms, monkeypatch):
+    monkeypatch.setattr(fronts, "LEAF", 8)
     area = np.random.default_rng(0).permutation(60).reshape(12, 5)
     sides = (area[1:], area[:-1]), (area[:, 1:], area[:, :-1]), (area[1:, 1:], area[:-1, :-1])
     edges = [pair for a, b in sides for pair in zip(a.flat, b.flat, strict=True)]
-    data, formula = table(sites=63, times=(1, 2, 4)), "r ~ z + leroux(site):ar1(time)"
+    data, formula = table(sites=63, times=(1, 2, 4)), f"r ~ z + {terms}"
     graph = [*edges, (60, 61), (62, 62)]
     fits = [
         kf.glmm(formula, data, "poisson", neighbours=graph, solver=s) for s in ("sparse", "markov")
     ]
-    assert max(map(len, fits[0].model.solver.strips)) < 12
+    assert fits[0].model.solver.order < 50
     assert fits[0].loglik == pytest.approx(fits[1].loglik, abs=1e-6)
     np.testing.assert_allclose(fits[0].predict(), fits[1].predict(), rtol=1e-3)
 

@@ -9,7 +9,8 @@ from scipy.sparse.csgraph import connected_components
 
 from kronfit.arrays import Array
 from kronfit.errors import InputError
-from kronfit.kernels.base import Values
+from kronfit.kernels.base import Kernel, Values
+from kronfit.kernels.centring import Centring
 from kronfit.kernels.labelled import Tabulated
 from kronfit.kernels.parameter import Between, Parameter
 from kronfit.linalg.blas import matmul
@@ -80,18 +81,73 @@ class ICAR(Areal):
     name = "icar"
 
     @cached_property
-    def _scaled(self) -> Array:
+    def _groups(self) -> list[Array]:
+        """The areas of each component that is not an island."""
         count, component = connected_components(self.laplacian, directed=False)
-        table = np.eye(self.size)
-        for label in np.flatnonzero(np.bincount(component, minlength=count) > 1):
-            areas = np.flatnonzero(component == label)
+        sizes = np.bincount(component, minlength=count)
+        return [np.flatnonzero(component == label) for label in np.flatnonzero(sizes > 1)]
+
+    @cached_property
+    def _scaled(self) -> tuple[Array, Array]:
+        """The matrix; and by area, what its component's pseudo-inverse was divided by."""
+        table, scales = np.eye(self.size), np.ones(self.size)
+        for areas in self._groups:
             constant = 1 / len(areas)
             block = invert(self.laplacian[areas][:, areas].toarray("F") + constant)[0] - constant
-            table[np.ix_(areas, areas)] = block / np.exp(np.log(block.diagonal()).mean())
-        return table
+            scales[areas] = np.exp(np.log(block.diagonal()).mean())
+            table[np.ix_(areas, areas)] = block / scales[areas[0]]
+        return table, scales
 
     def table(self, values: Values) -> Array:
-        return self._scaled
+        return self._scaled[0]
+
+    def sparse_parts(self) -> tuple[list[Kernel], list[Kernel]]:
+        """Giving one area of each component a standard normal law makes the precision proper.
+        Centring that field gives this one."""
+        pins = np.ones(self.size)
+        for areas in self._groups:
+            pins[areas[1:]] = 0.0
+        precision = sparse.diags_array(self._scaled[1]) @ self.laplacian + sparse.diags_array(pins)
+        pinned = _Share(precision, 0.0, 1.0)
+        if not self._groups:
+            return [pinned], []
+        added, taken = (Centring(sign, self._shifted, len(self._groups)) for sign in (1, -1))
+        return [pinned, added], [taken]
+
+    def _shifted(self, points: Array, sign: int) -> Array:
+        table, loadings = self._scaled[0], np.zeros((self.size, len(self._groups)))
+        for k, areas in enumerate(self._groups):
+            h = table[areas[0], areas] - (table[areas[0], areas[0]] + 1) / 2
+            loadings[areas, k] = (h + sign) / np.sqrt(2)
+        return loadings[points[:, 0].astype(int)]
+
+
+class _Share(Tabulated):
+    """The inverse of a sparse precision, times `base` + `slope` mix. With no `mix`, that is 1."""
+
+    name, domain = "share", "areas"
+
+    def __init__(self, precision: Any, base: float, slope: float) -> None:
+        super().__init__()
+        self._precision, self._base, self._slope = sparse.csr_array(precision), base, slope
+        self.size = precision.shape[0]
+
+    def _weight(self, values: Values) -> float:
+        return max(self._base + self._slope * values.get("mix", 1.0), 1e-12)
+
+    @cached_property
+    def _inverse(self) -> Array:
+        return invert(self._precision.toarray("F"))[0].T
+
+    def precision(self, values: Values, name: str | None = None) -> Any:
+        weight = self._weight(values)
+        return self._precision * (-self._slope / weight**2 if name else 1 / weight)
+
+    def table(self, values: Values) -> Array:
+        return self._weight(values) * self._inverse
+
+    def table_derivative(self, values: Values, name: str) -> Array:
+        return self._slope * self._inverse
 
 
 class BYM2(ICAR):
@@ -101,7 +157,11 @@ class BYM2(ICAR):
     bounds = {"mix": (0.0, 1.0)}  # noqa: RUF012
 
     def table(self, values: Values) -> Array:
-        return values["mix"] * self._scaled + (1 - values["mix"]) * np.eye(self.size)
+        return values["mix"] * self._scaled[0] + (1 - values["mix"]) * np.eye(self.size)
 
     def table_derivative(self, values: Values, name: str) -> Array:
-        return self._scaled - np.eye(self.size)
+        return self._scaled[0] - np.eye(self.size)
+
+    def sparse_parts(self) -> tuple[list[Kernel], list[Kernel]]:
+        added, taken = super().sparse_parts()
+        return [*added, _Share(sparse.eye_array(self.size), 1.0, -1.0)], taken

@@ -124,6 +124,15 @@ class Kernel(ABC):
         one, the second negative, which add up to this."""
         return []
 
+    def sparse_parts(self) -> tuple[list["Kernel"], list["Kernel"]]:
+        """If this has no sparse precision, but is a sum of kernels that have one or are of low
+        rank: those that are positive, and those that are negative."""
+        return [], []
+
+    def sparse_basis(self, points: Array) -> tuple[Any, Any] | None:
+        """Sparse B and Q, if the matrix on the points is B Q^-1 B' whatever the parameters."""
+        return None
+
     def precision(self, values: Values, name: str | None = None) -> Any:
         """The sparse inverse of the matrix, or its derivative in `name`, if there is one."""
         return None

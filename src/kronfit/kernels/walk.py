@@ -4,10 +4,12 @@ from copy import copy
 from typing import Any, Self
 
 import numpy as np
+from scipy import sparse
 
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.kernels.base import Chain, Kernel, Values
+from kronfit.kernels.centring import Centring
 
 
 class RW1(Kernel):
@@ -78,27 +80,21 @@ class RW1(Kernel):
             return []
         walk = copy(self)
         walk.anchored = True
-        return [walk, _Centring(self, 1), _Centring(self, -1)]
+        return [walk, Centring(1, self._shifted), Centring(-1, self._shifted)]
+
+    def _shifted(self, points: Array, sign: int) -> Array:
+        assert self.times is not None
+        size = (self.times[-1] - self.anchor) / 4
+        return (self._centring(points - self.anchor) + sign * size) / np.sqrt(2 * size)
+
+    def sparse_basis(self, points: Array) -> tuple[Any, Any] | None:
+        """Differences of adjacent times span the series that sum to zero over these times."""
+        if self.anchored or len(points) < 2:
+            return None
+        shape = len(points), len(points) - 1
+        basis = sparse.eye_array(*shape) - sparse.eye_array(*shape, k=-1)
+        steps = basis.T @ basis
+        return basis, steps @ sparse.diags_array(1 / np.diff(points[:, 0])) @ steps
 
     def describe(self, values: Values) -> list[str]:
         return ["0 one unit before the first time" if self.anchored else "sums to zero over time"]
-
-
-class _Centring(Kernel):
-    """h(s) + h(t) is g(s) g(t) for one g, less the same for another. This is one of the two."""
-
-    name = "centring"
-    nodes = np.zeros((1, 1))
-
-    def __init__(self, walk: RW1, sign: int) -> None:
-        super().__init__()
-        self._walk, self._sign = walk, sign
-
-    def evaluate(self, geometry: Any, values: Values) -> Array:
-        return np.full(geometry.shape, float(self._sign))
-
-    def loadings(self, points: Array) -> Array:
-        walk = self._walk
-        assert walk.times is not None
-        size = (walk.times[-1] - walk.anchor) / 4
-        return (walk._centring(points - walk.anchor) + self._sign * size) / np.sqrt(2 * size)

@@ -80,6 +80,20 @@ class Projection:
         return sparse.csr_array(entries, shape=(self.index.shape[1], self.size))
 
 
+def projection_of(
+    entries: Sequence[tuple[Array, Array | None]], shape: Sequence[int], multiplier: Array | None
+) -> Projection:
+    """From what each row reads along each axis, as in `Dimension.entries`."""
+    rows = entries[0][0].shape[1]
+    index, weight = np.zeros((1, rows), np.int64), None if multiplier is None else multiplier[None]
+    for (own, loadings), size in zip(entries, shape, strict=True):
+        index = (index[:, None] * size + own).reshape(-1, rows)
+        if loadings is not None:
+            weight = loadings if weight is None else weight[:, None] * loadings
+            weight = weight.reshape(index.shape)
+    return Projection(index, weight, math.prod(shape))
+
+
 @dataclass(frozen=True)
 class Dimension:
     """One axis of a grid, with each row's point on it.
@@ -169,15 +183,7 @@ class Grid:
 
     @cached_property
     def projection(self) -> Projection:
-        index = np.zeros((1, self.rows), np.int64)
-        weight = None if self.multiplier is None else self.multiplier[None]
-        for d in self.dimensions:
-            own, loadings = d.entries
-            index = (index[:, None] * d.factor.size + own).reshape(-1, self.rows)
-            if loadings is not None:
-                weight = loadings if weight is None else weight[:, None] * loadings
-                weight = weight.reshape(index.shape)
-        return Projection(index, weight, self.size)
+        return projection_of([d.entries for d in self.dimensions], self.shape, self.multiplier)
 
     def at(self, theta: Array) -> "Field":
         """The field at these parameters: the same object as last time if none of its own moved."""

@@ -15,7 +15,7 @@ from kronfit.spacetime.solvers.precision import Series, times_precision
 from kronfit.spacetime.solvers.whitening import Whitening
 
 
-class Inverse:
+class PriorPrecision:
     """The inverse of one term's prior covariance."""
 
     def __init__(self, modes: Modes) -> None:
@@ -67,7 +67,7 @@ class Adapted(Whitening):
         weights: Array,
         dtype: Any,
         main: int,
-        inverse: Inverse,
+        inverse: PriorPrecision,
         shifted: dict[int, Spread],
     ) -> None:
         super().__init__(modes, weights, dtype)

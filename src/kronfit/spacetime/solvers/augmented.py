@@ -76,7 +76,11 @@ class Augmented(Solver):
     def cost(main: Sequence[Grid], columns: int, on_states: bool) -> Cost:
         """What the columns cost beyond their solves. The Markov solver keeps them `on_states`."""
         rows, r, cells = main[0].rows, float(columns), sum(grid.size for grid in main)
-        products = sum(grid.size * sum(grid.shape[1:]) for grid in main) * (1 if on_states else 6)
+        widths = [
+            sum(d.factor.size if d.factor.formed or on_states else 300 for d in g.dimensions[1:])
+            for g in main
+        ]
+        products = np.dot([grid.size for grid in main], widths) * (1.0 if on_states else 6.0)
         flops = r * (2 * r * (cells if on_states else rows) + 10 * r**2 + products)
         entries = r * (5 * rows if on_states else 25 * rows + 15 * cells)
         return Cost(seconds(flops, entries, 400), 48 * r * (rows + r))
@@ -95,8 +99,8 @@ class LowRank(Wrapped):
 
     def __init__(self, base: Posterior, columns: Columns) -> None:
         super().__init__(base, base.weights)
-        self._residuals = base.residuals(columns)
-        system, half_prior, self._signs = self._system(self._residuals.information)
+        self._unexplained = base.unexplained(columns)
+        system, half_prior, self._signs = self._system(self._unexplained.information)
         lower = signed_cholesky(system, int((self._signs > 0).sum()))
         self._logdet = 2 * float(np.log(lower.diagonal()).sum())
         #: The posterior covariance of the columns' coefficients is half' diag(signs) half.
@@ -108,20 +112,22 @@ class LowRank(Wrapped):
 
     @property
     def added_variances(self) -> Array:
-        moved = self._residuals.expand(self.half)
+        moved = self._unexplained.expand(self.half)
         return np.einsum("i,ij,ij->j", self._signs, moved, moved)
 
     def coefficients(self, block: Array) -> Array:
         """The columns' coefficients within `solve(block)`."""
-        return matmul(matmul(self._residuals.project(block), self.half.T) * self._signs, self.half)
+        return matmul(
+            matmul(self._unexplained.project(block), self.half.T) * self._signs, self.half
+        )
 
     def solve(self, block: Array, stopping: Stopping = PLAIN) -> Array:
-        return self.base.solve(block, stopping) + self._residuals.expand(self.coefficients(block))
+        return self.base.solve(block, stopping) + self._unexplained.expand(self.coefficients(block))
 
     def sweep(self, parameters: int) -> Sweep:
         variances, gradient = self.base.sweep(parameters)
         for sign in np.unique(self._signs):
-            own = self._residuals.sweep(self.half[self._signs == sign], parameters)
+            own = self._unexplained.sweep(self.half[self._signs == sign], parameters)
             variances, gradient = variances + sign * own.variances, gradient - sign * own.gradient
         return Sweep(variances, gradient)
 
@@ -145,7 +151,7 @@ class SmallTerms(LowRank):
         return system + np.diag(signs), half_prior, signs
 
     def sweep(self, parameters: int) -> Sweep:
-        sweep, start, information = super().sweep(parameters), 0, self._residuals.information
+        sweep, start, information = super().sweep(parameters), 0, self._unexplained.information
         taken = matmul(self.half, information)
         for field in self._small:
             own = slice(start, start := start + field.grid.size)
@@ -159,10 +165,10 @@ class SmallTerms(LowRank):
         small = list(zip(self._small, targets[len(main) :], strict=True))
         variance, information = (
             self.base.variance_at(targets[: len(main)]),
-            self._residuals.information,
+            self._unexplained.information,
         )
         variance = variance + np.sum([prior_variance(*pair) for pair in small], axis=0)
-        response = self._residuals.expand(np.eye(len(information))) * self.weights
+        response = self._unexplained.expand(np.eye(len(information))) * self.weights
         for part in blocks(len(variance), len(response) / 2):
             through = np.sum([cross_rows(f, t.take(part), response) for f, t in main], axis=0)
             own = np.hstack([cross_grid(f, t.take(part)) for f, t in small]).T

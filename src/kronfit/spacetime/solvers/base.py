@@ -116,11 +116,11 @@ class Posterior(ABC):
                     sums[slot] += value
         return sums
 
-    def residuals(self, columns: Columns) -> "Residuals":
-        return RowResiduals(self, columns)
+    def unexplained(self, columns: Columns) -> "Unexplained":
+        return OnRows(self, columns)
 
 
-class Residuals(ABC):
+class Unexplained(ABC):
     """J = Z - V W Z: what the posterior leaves unexplained of further columns Z."""
 
     #: Z'W J.
@@ -139,7 +139,7 @@ class Residuals(ABC):
         """Sums over the vectors c: of the squares of J c, and of b' dK b where b is W J c."""
 
 
-class RowResiduals(Residuals):
+class OnRows(Unexplained):
     def __init__(self, base: Posterior, columns: Columns) -> None:
         self._base, dense = base, columns.dense
         self._moved = dense - base.solve(dense * base.weights, Stopping("columns", 1e-9))

@@ -9,16 +9,17 @@ import numpy as np
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.limits import memory_budget, require_memory
-from kronfit.spacetime.fields.centred import markov_parts
+from kronfit.spacetime.fields.centred import markov_parts, sparse_parts
 from kronfit.spacetime.fields.grid import Grid
 from kronfit.spacetime.fields.knots import spatial_axis
 from kronfit.spacetime.solvers.augmented import Augmented, NoField
-from kronfit.spacetime.solvers.base import Cost, Solver
+from kronfit.spacetime.solvers.axes import SparseAxis
+from kronfit.spacetime.solvers.base import Cost, Solver, seconds
 from kronfit.spacetime.solvers.dense import Dense, ordered_cells
 from kronfit.spacetime.solvers.iterative import Iterative
 from kronfit.spacetime.solvers.markov import Markov
 from kronfit.spacetime.solvers.remainder import WithRemainder
-from kronfit.spacetime.solvers.sparse import Sparse, strips_of
+from kronfit.spacetime.solvers.sparse import Sparse, SparsePlan
 from kronfit.spacetime.solvers.spectral import Spectral, product_scales
 from kronfit.text import option
 
@@ -28,7 +29,7 @@ MIN_KNOTS, MAX_KNOTS = 100, 1000
 
 _NEEDS = {
     "spectral": "a Gaussian response with the same number of rows in every cell of the grid",
-    "sparse": "a largest term of leroux() alone or with one Markov factor",
+    "sparse": "a largest term whose factors are all areal, Markov or iid",
     "dense": "a model without knots",
 }
 
@@ -47,7 +48,7 @@ class Job(NamedTuple):
     columns: int
     seed: int
 
-    def candidates(self) -> list[Candidate]:
+    def candidates(self, wanted: str = "auto") -> list[Candidate]:
         """The ways to solve the model, those that fit in memory first, then the fastest."""
         grids, rows = self.grids, self.grids[0].rows
         found = [
@@ -65,6 +66,15 @@ class Job(NamedTuple):
             first, cell = (np.arange(rows),) * 2 if hopeless else ordered_cells(grids)
             cost = Dense.cost(grids, first, self.columns)
             found.append(Candidate("dense", cost, partial(Dense, grids, first, cell)))
+        # Planning for the sparse solver takes time, so it must have something to gain.
+        planning = seconds(calls=8e3 + 3 * sum(grid.size for grid in grids))
+        quickest = (
+            min(o.cost.seconds for o in found if o.name != "iterative")
+            if len(found) > 1
+            else np.inf
+        )
+        if wanted == "sparse" or (wanted == "auto" and quickest > planning):
+            found += self._sparse()
         return sorted(found, key=lambda o: (o.cost.memory > memory_budget(), o.cost.seconds))
 
     def _uncentred(self) -> Iterator[Candidate]:
@@ -79,26 +89,39 @@ class Job(NamedTuple):
         if taken:
             yield from self._replace(grids=added)._structured(taken)
 
+    def _sparse(self) -> Iterator[Candidate]:
+        added, taken = (
+            [g for own in side for g in own]
+            for side in zip(*map(sparse_parts, self.grids), strict=True)
+        )
+        main = [grid for grid in added if all(map(SparseAxis.suits, grid.dimensions))]
+        if max(added, key=lambda grid: grid.size) in main:
+            small = [grid for grid in added if grid not in main]
+            yield self._candidate(Sparse, (SparsePlan(main),), main, small, taken)
+
+    def _candidate(
+        self,
+        kind: Any,
+        arguments: tuple[Any, ...],
+        main: list[Grid],
+        added: Sequence[Grid],
+        taken: Sequence[Grid],
+    ) -> Candidate:
+        """A solver of that `kind` for the `main` terms, with the others on top."""
+        build, width = partial(kind, *arguments), sum(grid.size for grid in (*added, *taken))
+        cost = kind.cost(*arguments, self.columns + width)
+        if not width:
+            return Candidate(kind.name, cost, build)
+        extra = Augmented.cost(main, width, kind is Markov)
+        cost = Cost(cost.seconds + extra.seconds, cost.memory + extra.memory)
+        return Candidate(kind.name, cost, lambda: Augmented(build(), added, taken))
+
     def _structured(self, taken: Sequence[Grid] = ()) -> Iterator[Candidate]:
         largest = max(self.grids, key=lambda grid: grid.size)
         others = [grid for grid in self.grids if grid is not largest]
-
-        def candidate(
-            kind: Any, arguments: tuple[Any, ...], main: list[Grid], small: list[Grid]
-        ) -> Candidate:
-            """A solver of that `kind` for the `main` terms, with the others on top."""
-            build, width = partial(kind, *arguments), sum(g.size for g in (*small, *taken))
-            cost = kind.cost(*arguments, self.columns + width)
-            if not width:
-                return Candidate(kind.name, cost, build)
-            extra = Augmented.cost(main, width, kind is Markov)
-            cost = Cost(cost.seconds + extra.seconds, cost.memory + extra.memory)
-            return Candidate(kind.name, cost, lambda: Augmented(build(), small, taken))
-
+        candidate = partial(self._candidate, taken=taken)
         if (scales := product_scales(largest, self.weights)) is not None:
             yield candidate(Spectral, (largest, scales), [largest], others)
-        if (strips := strips_of(largest)) is not None:
-            yield candidate(Sparse, (largest, strips), [largest], others)
         for axis in largest.dimensions:
             if axis.factor.chain is None:
                 continue
@@ -136,7 +159,7 @@ def choose(job: Job, wanted: str) -> tuple[Solver, Cost]:
         raise InputError(f"There is no solver {wanted!r}. Use one of: {', '.join(SOLVERS)}.")
     if not job.grids:
         return NoField(), Cost(0.0, 0.0)
-    candidates, advice = job.candidates(), f"Use {option('solver', 'auto')}."
+    candidates, advice = job.candidates(wanted), f"Use {option('solver', 'auto')}."
     chosen = (
         _best(candidates)
         if wanted == "auto"

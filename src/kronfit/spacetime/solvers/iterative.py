@@ -16,7 +16,12 @@ from kronfit.linalg.blas import inner
 from kronfit.linalg.krylov import conjugate_gradients, inverse_root
 from kronfit.spacetime.fields.grid import Grid
 from kronfit.spacetime.fields.targets import Target, blocks, cross_cells, prior_variance
-from kronfit.spacetime.solvers.adapted import Adapted, Inverse, on_cells_of, unexplained_share
+from kronfit.spacetime.solvers.adapted import (
+    Adapted,
+    PriorPrecision,
+    on_cells_of,
+    unexplained_share,
+)
 from kronfit.spacetime.solvers.base import PLAIN, Cost, Posterior, Solver, Stopping, Sweep, seconds
 from kronfit.spacetime.solvers.modes import Modes, margins
 from kronfit.spacetime.solvers.spectral import Spectral
@@ -66,7 +71,7 @@ class Iterative(Solver):
     def condition(self, theta: Array, weights: Array, rough: bool = False) -> Posterior:
         cells = [np.maximum(g.projection.lumped(weights), 0.0).reshape(g.shape) for g in self.grids]
         main = self._modes(self._main, theta, cells[self._main])
-        inverse, grid = Inverse(main), self.grids[self._main]
+        inverse, grid = PriorPrecision(main), self.grids[self._main]
         precision = inverse.diagonal.mean() / main.field.chain.innovation.mean()
         strength = cells[self._main].mean() / precision
         if self._strong is None:

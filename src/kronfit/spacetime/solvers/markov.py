@@ -22,10 +22,10 @@ from kronfit.spacetime.solvers.base import (
     Columns,
     Cost,
     Posterior,
-    Residuals,
     Solver,
     Stopping,
     Sweep,
+    Unexplained,
     seconds,
 )
 from kronfit.spacetime.solvers.observations import (
@@ -35,7 +35,7 @@ from kronfit.spacetime.solvers.observations import (
     stacked_projection,
 )
 from kronfit.spacetime.solvers.segments import Segment, segments
-from kronfit.spacetime.solvers.states import StateResiduals
+from kronfit.spacetime.solvers.states import OnStates
 
 PARALLEL_FROM = 1e8  # times by states cubed, from which a pass pays for starting threads
 COLUMNS_PER_THREAD = 8
@@ -171,8 +171,8 @@ class MarkovPosterior(Posterior):
             carried += b_t - weigh(t, x_t)
             carried *= phi
 
-    def residuals(self, columns: Columns) -> Residuals:
-        return StateResiduals(self, self.projection, self.solve_states, self.dtype, columns)
+    def unexplained(self, columns: Columns) -> Unexplained:
+        return OnStates(self, self.projection, self.solve_states, self.dtype, columns)
 
     def _backward(self, segment: Segment) -> Iterator[tuple[int, Array]]:
         """Each time's diagonal block of G on the states, last first. It is then overwritten."""

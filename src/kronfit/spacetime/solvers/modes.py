@@ -134,7 +134,7 @@ class Modes:
 
     def read(self, target: Target) -> tuple[Array, Array]:
         """The prior and posterior variance of the part of each new row that the grid determines."""
-        field, bridge = self.field, Bridge.to(self.field, target.points[0])
+        field, bridge = self.field, Bridge.to(self.field.factors[0], target.points[0])
         series = bridge.variances(*self._factors.bands)
         loadings = []
         for j, vectors in enumerate(self._vectors[np.dtype(float)]):

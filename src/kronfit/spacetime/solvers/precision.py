@@ -10,6 +10,7 @@ import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.kernels.base import Chain
+from kronfit.kernels.factor import Factor
 from kronfit.linalg.blas import routine
 from kronfit.linalg.recursion import recur
 from kronfit.spacetime.fields.grid import Field
@@ -73,10 +74,10 @@ class Bridge(NamedTuple):
     explained: Array
 
     @classmethod
-    def to(cls, field: Field, points: Array) -> "Bridge":
-        time = field.factors[0]
+    def to(cls, time: Factor, points: Array) -> "Bridge":
+        assert time.chain is not None
         left, with_left, with_right, _ = time.bracket(points)
-        phi, q = (np.r_[part, 1.0][left + 1] for part in field.chain)
+        phi, q = (np.r_[part, 1.0][left + 1] for part in time.chain)
         on_right = np.where(left + 1 < time.size, (with_right - phi * with_left) / q, 0.0)
         back = with_left / time.variance(time.points)[left]
         right, explained = np.minimum(left + 1, time.size - 1), back * with_left + on_right**2 * q

@@ -9,10 +9,10 @@ from kronfit.arrays import Array
 from kronfit.linalg.blas import matmul, summed_gram, transposed
 from kronfit.linalg.recursion import recur
 from kronfit.spacetime.fields.grid import Field, Projection
-from kronfit.spacetime.solvers.base import Columns, Posterior, Residuals, Sweep
+from kronfit.spacetime.solvers.base import Columns, Posterior, Sweep, Unexplained
 
 
-class StateResiduals(Residuals):
+class OnStates(Unexplained):
     """J = Z - A x, where A is the `projection`, and `solve` gives x from A'W Z.
 
     Here each vector is a column, so that a row of the data or a state is contiguous.

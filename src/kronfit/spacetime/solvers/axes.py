@@ -1,0 +1,152 @@
+"""A term with a sparse precision: the Kronecker product of one for each axis."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import splu
+
+from kronfit.arrays import Array
+from kronfit.kernels.base import Values
+from kronfit.kernels.factor import Factor
+from kronfit.linalg.blas import outer
+from kronfit.spacetime.fields.grid import Dimension, Field, Grid, Projection, projection_of
+from kronfit.spacetime.fields.targets import Target, prior_variance
+from kronfit.spacetime.solvers.precision import Bridge, tridiagonal
+
+
+class Precision(NamedTuple):
+    """The entries and the log-determinant, or their derivatives."""
+
+    entries: Array
+    logdet: float
+
+
+class SparseAxis:
+    """The prior lives on `size` nodes: the factor's points, or the columns of a `basis`. Its
+    precision has entries at `pattern`, which lists both triangles."""
+
+    def __init__(self, factor: Factor) -> None:
+        self.basis: Any = None
+        self._fixed: Any = None
+        self._last: dict[str | None, tuple[Values, Precision]] = {}
+        if found := factor.kernel.sparse_basis(factor.points):
+            self.basis, self._fixed = map(sparse.csr_array, found)
+            links = self._fixed
+        elif factor.chain is None:
+            links = reduce(np.add, (abs(factor.precision(name)) for name in (None, *factor.values)))
+        else:
+            offsets = [0] if factor.kernel.independent or factor.size == 1 else [-1, 0, 1]
+            links = sparse.diags_array(
+                [1.0] * len(offsets), offsets=offsets, shape=(factor.size,) * 2
+            )
+        self.size, self.pattern = links.shape[0], np.array(links.tocoo().coords, np.int64)
+
+    @staticmethod
+    def suits(d: Dimension) -> bool:
+        forms = d.factor.chain, d.factor.precision(), d.factor.kernel.sparse_basis(d.factor.points)
+        return d.loadings is None and any(form is not None for form in forms)
+
+    def at(self, factor: Factor, name: str | None = None) -> Precision:
+        """Or its derivative in the parameter `name`."""
+        last = self._last.get(name)
+        if last is None or last[0] != factor.values:
+            last = self._last[name] = factor.values, self._precision(factor, name)
+        return last[1]
+
+    def _precision(self, factor: Factor, name: str | None) -> Precision:
+        i, j = self.pattern
+        if (chain := factor.chain) is not None:  # analytic, so a complex step is exact
+            if name:
+                slope = factor.chain_derivative(name)
+                chain = type(chain)(*(a + 1e-30j * b for a, b in zip(chain, slope, strict=True)))
+            now, across = tridiagonal(chain)
+            entries, logdet = (
+                np.where(i == j, now[i], across[np.maximum(i, j)]),
+                -np.log(chain[1]).sum(),
+            )
+        else:
+            matrix = factor.precision() if self._fixed is None else self._fixed
+            matrix = matrix + 1e-30j * factor.precision(name) if name else matrix
+            logdet = np.log(splu(matrix.tocsc(), "MMD_AT_PLUS_A", 0.0).U.diagonal()).sum()
+            entries = matrix[i, j]
+        return (
+            Precision(1e30 * entries.imag, 1e30 * logdet.imag)
+            if name
+            else Precision(entries, logdet)
+        )
+
+    def kriged(self, factor: Factor, points: Array) -> tuple[Any, Array | None]:
+        """New points' weights on the nodes, and the variance that those leave, if any."""
+        rows, position = np.arange(len(points)), factor.locate(points)
+        shape, left = (len(points), factor.size), None
+        if position.min() >= 0:
+            weights = sparse.csr_array((np.ones(len(points)), (rows, position)), shape=shape)
+        elif factor.chain is not None:
+            bridge = Bridge.to(factor, points)
+            places = np.r_[rows, rows], np.r_[bridge.left, bridge.right] % factor.size
+            weights = sparse.csr_array(
+                (np.r_[bridge.on_left, bridge.on_right], places), shape=shape
+            )
+            left = factor.variance(points) - bridge.explained
+        else:
+            dense, explained = factor.interpolate(points, lambda: factor.cross(points))
+            dense = dense @ self.basis
+            return sparse.csr_array(dense * (np.abs(dense) > 1e-9)), factor.variance(
+                points
+            ) - explained
+        return weights if self.basis is None else sparse.csr_array(weights @ self.basis), left
+
+
+class SparseTerm:
+    """`projection` maps its nodes to the rows."""
+
+    def __init__(self, grid: Grid) -> None:
+        self.axes = [SparseAxis(d.factor) for d in grid.dimensions]
+        bases = [axis.basis for axis in self.axes]
+        self._dimensions = grid.dimensions
+        self.projection = self._map([d.index for d in grid.dimensions], bases, grid.multiplier)
+        self.size = self.projection.size
+
+    def _map(
+        self, index: Sequence[Array], weights: Sequence[Any], multiplier: Array | None
+    ) -> Projection:
+        parts = zip(self._dimensions, index, weights, strict=True)
+        entries = [replace(d, index=own, loadings=w).entries for d, own, w in parts]
+        return projection_of(entries, [axis.size for axis in self.axes], multiplier)
+
+    def pattern(self) -> Array:
+        """Rows and columns, with the axes' entries in C order."""
+        pairs = np.zeros((2, 1), np.int64)
+        for axis in self.axes:
+            pairs = (pairs[:, :, None] * axis.size + axis.pattern[:, None]).reshape(2, -1)
+        return pairs
+
+    def precisions(self, field: Field) -> tuple[Precision, dict[int, Precision]]:
+        """The term's, and its derivatives by slot."""
+        parts = [axis.at(factor) for axis, factor in zip(self.axes, field.factors, strict=True)]
+        entries, copies = [part.entries for part in parts], [self.size / a.size for a in self.axes]
+        logdet = sum(count * part.logdet for count, part in zip(copies, parts, strict=True))
+        whole = outer(entries).ravel() / field.variance
+        slopes = {field.grid.slot: Precision(-whole / field.variance, -self.size / field.variance)}
+        for j, (axis, factor) in enumerate(zip(self.axes, field.factors, strict=True)):
+            for name, slot in field.slots(j).items():
+                own = axis.at(factor, name)
+                moved = outer([*entries[:j], own.entries / field.variance, *entries[j + 1 :]])
+                slopes[slot] = Precision(moved.ravel(), copies[j] * own.logdet)
+        return Precision(whole, logdet - self.size * np.log(field.variance)), slopes
+
+    def read(self, field: Field, target: Target) -> tuple[Projection, Array | float]:
+        """New rows as sums of the nodes, and the prior variance that those leave."""
+        parts = list(zip(self.axes, field.factors, target.points, strict=True))
+        weights, left = zip(*(axis.kriged(f, p) for axis, f, p in parts), strict=True)
+        projection = self._map(target.index, weights, target.multiplier)
+        if all(own is None for own in left):
+            return projection, 0.0
+        pairs = zip(parts, left, strict=True)
+        explained = [f.variance(p) - (0.0 if own is None else own) for (_, f, p), own in pairs]
+        known = field.variance * target.multiplier**2 * target.product(explained)
+        return projection, prior_variance(field, target) - known
