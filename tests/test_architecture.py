@@ -14,7 +14,9 @@ LAYERS = {
     " | matrix spacetime | io plots sklearn | datasets | cli | __main__",
     ("spacetime",): "families fields search | formula solvers | estimation | posterior | results"
     " | api assessment",
-    ("matrix",): "theory | samples | existence | general | hypothesis results | api | core",
+    (
+        "matrix",
+    ): "theory | samples | existence | general | hypothesis results | api | core plain_iteration",
 }
 # A fit's `save` and `plot` reach upwards, inside the method.
 UPWARDS = {("save", "io"), ("plot", "plots")}

@@ -20,6 +20,7 @@ from .matrix.core import core_shrinkage as core_shrinkage
 from .matrix.existence.witness import Witness as Witness
 from .matrix.general.likelihood import log_likelihood as log_likelihood
 from .matrix.general.likelihood import profile_log_likelihood as profile_log_likelihood
+from .matrix.general.structures import Structure as Structure
 from .matrix.hypothesis.factor import test_factor as test_factor
 from .matrix.hypothesis.power import Power as Power
 from .matrix.hypothesis.power import power as power
@@ -30,6 +31,8 @@ from .matrix.hypothesis.separability import (
 from .matrix.hypothesis.separability import test_separability as test_separability
 from .matrix.hypothesis.square import test_square as test_square
 from .matrix.hypothesis.subsets import NoTestError as NoTestError
+from .matrix.plain_iteration import FlipFlop as FlipFlop
+from .matrix.plain_iteration import flipflop as flipflop
 from .matrix.results.diagnosis import Diagnosis as Diagnosis
 from .matrix.results.estimate import Estimate as Estimate
 from .matrix.samples.means import ConstantAlong as ConstantAlong

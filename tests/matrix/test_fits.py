@@ -12,10 +12,12 @@ from scipy.optimize import minimize
 
 import kronfit as kf
 from kronfit.matrix.general import fitting as general
-from kronfit.matrix.general.factors import STRUCTURES
+from kronfit.matrix.general.structures import models_for
 from kronfit.matrix.hypothesis.replicates import read_data
 from kronfit.matrix.samples.means import design_for
 from kronfit.matrix.samples.source import read_samples
+
+STRUCTURES = ("unstructured", "identity", "diagonal", "cs", "ar1")
 
 
 def sweeps(R, count=3000):
@@ -158,14 +160,17 @@ def test_no_general_optimiser_does_better(structure, gaps, tied):
         (("unstructured", "ar1", "diagonal"), True, np.inf, 0.0, kf.ConstantAlong(2)),
         (("cs", "unstructured", "identity"), True, np.inf, 0.3, kf.Groups([0, 1] * 8)),
         (("unstructured", "ar1"), False, 4.0, 0.2, kf.Regression(np.arange(16))),
+        (("unstructured", "unstructured"), True, 4.0, 0.0, "free"),
+        ((kf.Structure("matern", nugget=True), "toeplitz"), False, np.inf, 0.0, "additive"),
     ],
 )
 def test_score_is_the_gradient(structure, gaps, df, weight, mean):
     Y = correlated(3, 16, *(3, 4, 2)[: len(structure)])
     samples = read_samples(with_gaps(Y) if gaps else Y)
-    model, point = general.start(
-        general.Problem(samples, design_for(mean, samples), structure), df, weight
+    data = general.Problem(
+        samples, design_for(mean, samples), models_for(structure, samples.axes)[0]
     )
+    model, point = general.start(data, df, weight)
     rng = np.random.default_rng(0)
     point = model.moved(point, 0.05 * model.random_tangent(point, rng))
     for block in point.blocks:

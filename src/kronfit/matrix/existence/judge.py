@@ -15,7 +15,14 @@ import numpy as np
 from kronfit.matrix.existence import castling, certificates
 from kronfit.matrix.existence.descent import Descent
 from kronfit.matrix.existence.maximisers import many_maximisers
-from kronfit.matrix.existence.witness import Evidence, Witness, completed, dependence, witness_for
+from kronfit.matrix.existence.witness import (
+    Evidence,
+    Witness,
+    completed,
+    dependence,
+    magnifies_rounding,
+    witness_for,
+)
 from kronfit.matrix.existence.zero_blocks import COARSEST, Obstructions
 from kronfit.matrix.samples.chunked import Axes, Samples
 from kronfit.matrix.samples.means import MeanDesign
@@ -56,7 +63,9 @@ def _fit_and_certify(
     descent.warm_up()
     descent.sweep_while_fast(tolerance)
     first_noise = descent.white.noise
-    if first_noise > _SUSPECT_GROWTH * residuals.rounding and obstructions.dependence.witness:
+    suspect = first_noise > _SUSPECT_GROWTH * residuals.rounding
+    suspect = suspect or magnifies_rounding(residuals, descent.white.whiteners)
+    if suspect and obstructions.dependence.witness:
         return obstructions.dependence
     if descent.residual > tolerance:
         whitener = castling.short_cut(descent.white, residuals.count, tolerance)

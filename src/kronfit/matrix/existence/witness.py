@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -10,7 +10,7 @@ import scipy.linalg
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.linalg import unfold
-from kronfit.linalg.blas import along, inner
+from kronfit.linalg.blas import along, inner, outer
 from kronfit.matrix.existence.descent import Descent
 from kronfit.matrix.samples.chunked import Axes, Samples, Sums
 from kronfit.matrix.samples.means import design_for
@@ -18,6 +18,10 @@ from kronfit.matrix.samples.residuals import Residuals, residuals_of, swamping
 from kronfit.matrix.samples.source import read_samples
 from kronfit.matrix.theory.verdict import Verdict
 from kronfit.text import plain
+
+NEARLY_ZERO = 1e-6  # a singular value, relative to the largest
+#: Rounding that makes up more than this share of the variance is taken for discrete data.
+FINE_ROUNDING = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,25 +182,61 @@ def stacked(a: Sums, b: Sums) -> Sums:
     return (scipy.linalg.qr(np.vstack([a[0], b[0]]), mode="raw")[1],)
 
 
+class Spectrum(NamedTuple):
+    """The singular values along an axis, relative to the first, and their vectors, one a row.
+
+    `rounded` marks those that are no larger than the rounding of the data's digits makes them.
+    """
+
+    values: Array
+    vectors: Array
+    rounded: Array
+
+
+def spectrum(residuals: Residuals, k: int) -> Spectrum:
+    (root,) = residuals.add_up(triangle, k, combine=stacked)
+    m = residuals.dims[k]
+    spare = residuals.count * residuals.size // m - m
+    _, values, vectors = scipy.linalg.svd(root)
+    values, rounded = np.pad(values, (0, m - len(values))), np.zeros(m, bool)
+    if spare > 1 and residuals.recording is not None:
+        noise = vectors**2 @ unfold.margin(residuals.recording, k) * (m / residuals.size)
+        # The largest singular value of noise in the last j directions (Davidson and Szarek 2001).
+        last = np.arange(m, 0, -1)
+        most = np.sqrt(noise) * (np.sqrt(spare + last) + np.sqrt(last) + 3)
+        rounded = np.logical_and.accumulate(((values <= most) & (noise <= FINE_ROUNDING))[::-1])[
+            ::-1
+        ]
+    return Spectrum(values / (values[0] or 1.0), vectors, rounded)
+
+
 def dependence(residuals: Residuals, k: int) -> tuple[Witness | None, Array]:
     """Combinations along axis k that vanish to rounding, and the levels that come close to it."""
-    (root,) = residuals.add_up(triangle, k, combine=stacked)
     m = residuals.dims[k]
     fibres = residuals.count * residuals.size // m
     if fibres < m:  # any fibres + 1 levels are dependent, and one such combination is proof enough
+        (root,) = residuals.add_up(triangle, k, combine=stacked)
         basis = np.zeros((m, 1))
         basis[: fibres + 1] = scipy.linalg.qr(root[:, : fibres + 1].T, pivoting=True)[0][:, -1:]
         return witness_for(residuals, {k: basis}), np.zeros(0, int)
-    _, values, vectors = scipy.linalg.svd(root)
-    values /= values[0] or 1.0
+    values, vectors, rounded = spectrum(residuals, k)
     offsets = unfold.margin(residuals.offsets, k) * (m / residuals.size)
     stored = 2 * residuals.rounding if residuals.rounding > 1e-15 else 3e-16
     noise = stored * np.sqrt(4 + vectors**2 @ offsets) + 2e-15 * m**0.5
     zero = values <= np.minimum(noise, 1e-4)
     # A spectrum that slides into the noise without a gap may only be ill-conditioned.
     zero &= np.cumsum(zero & (values <= 0.01 * np.r_[1.0, values[:-1]])) > 0
-    close = np.flatnonzero((np.abs(vectors[~zero & (values < 1e-6)]) > 1e-3).any(axis=0))
+    zero |= rounded
+    close = np.flatnonzero((np.abs(vectors[~zero & (values < NEARLY_ZERO)]) > 1e-3).any(axis=0))
     return (witness_for(residuals, {k: vectors[zero].T}) if zero.any() else None), close
+
+
+def magnifies_rounding(residuals: Residuals, whiteners: Sequence[Array]) -> bool:
+    """Whether whitening, in standard units, lets the rounding of the digits fill a direction."""
+    if residuals.recording is None:
+        return False
+    precisions = outer([unfold.row_squares(a.T) / len(a) for a in whiteners])
+    return float((residuals.recording * precisions).sum()) > 0.01 / max(residuals.dims)
 
 
 def find_dependence(residuals: Residuals, axes: Iterable[int]) -> Evidence:

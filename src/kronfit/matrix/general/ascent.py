@@ -19,6 +19,7 @@ from kronfit.progress import progress
 
 ITERATIONS = 2000
 _MEMORY = 10
+_RELEASES = 3  # times that parameters may leave the bounds on which they rested
 _STALLED = 1e-6  # below this, a residual that will not fall is rounding
 _RUNAWAY = 40.0  # a change of a log standard deviation that no real maximum needs
 
@@ -52,7 +53,8 @@ class Ascent:
     def hessian(self, vector: Array) -> Array:
         size = self.probe / unfold.norm(vector)
         nearby = self.model.at(self.model.moved(self.point, size * vector))
-        return self.model.allowed(self.point, (self.value.score - nearby.score) / size)
+        change = self.model.allowed(self.point, (self.value.score - nearby.score) / size)
+        return change + self.model.pinned(self.point, vector)
 
     def is_strict_maximum(self, rng: np.random.Generator) -> bool:
         """Conjugate gradients cannot solve for a random vector if any direction is flat."""
@@ -117,9 +119,18 @@ def ascend(
     trace: list[tuple[float, float]] = []
     state = Ascent(model, point, model.at(point), trace=trace)
     memory: deque[tuple[Array, Array, float]] = deque(maxlen=_MEMORY)
-    limit = limit or ITERATIONS
+    limit, releases = limit or ITERATIONS, _RELEASES
     with progress("Fitting the Kronecker MLE") as report:
         while True:
+            factors = tuple(factor.resting() for factor in state.point.factors)
+            if releases and state.residual <= max(tolerance, _STALLED):
+                pairs = zip(factors, state.value.covariances, strict=True)
+                freed = tuple(factor.released(covariance) for factor, covariance in pairs)
+                releases, factors = releases - (freed != factors), freed
+            if factors != state.point.factors:
+                here = replace(state.point, factors=factors)
+                state = replace(state, point=here, value=state.model.at(here))
+                memory.clear()
             trace.append((state.value.loglik, residual := state.residual))
             report.advance(note=f"residual {residual:.1e}")
             if _is_singular(state.point, point):

@@ -1,5 +1,6 @@
 """Choosing the weight of the penalty by cross-validation."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from math import inf
@@ -14,6 +15,7 @@ from kronfit.linalg.masked import in_memory
 from kronfit.matrix.general.ascent import ascend
 from kronfit.matrix.general.fitting import Problem, start
 from kronfit.matrix.general.likelihood import Density
+from kronfit.matrix.general.structures import FactorModel
 from kronfit.matrix.samples.chunked import Axes, Samples
 from kronfit.matrix.samples.means import MeanDesign
 from kronfit.text import option
@@ -33,7 +35,7 @@ def _independent_residuals(data: Problem, df: float) -> Array:
 
 
 def _scores(
-    residuals: Array, axes: Axes, structure: tuple[str, ...], df: float, held_out: Array, _: Any
+    residuals: Array, axes: Axes, models: Sequence[FactorModel], df: float, held_out: Array, _: Any
 ) -> Array:
     """The log density of what is held out, for each weight until that clearly gets worse."""
     if len(residuals) > 1:
@@ -42,7 +44,7 @@ def _scores(
         train, test = residuals.copy(), residuals
         train[0, held_out] = np.nan
         known, df = train, inf
-    data = Problem(Samples(train.reshape(-1, *axes.shape), axes), MeanDesign("zero", 0), structure)
+    data = Problem(Samples(train.reshape(-1, *axes.shape), axes), MeanDesign("zero", 0), models)
     scores = np.full(len(WEIGHTS), -inf)
     if not data.variances.any():
         return np.zeros(len(WEIGHTS))
@@ -75,7 +77,7 @@ def choose_weight(data: Problem, df: float, rng: np.random.Generator) -> tuple[f
         if len(cells) < 2:
             raise InputError(f"There is too little to cross-validate. {advice}")
         folds = [part[:_CELLS_HELD_OUT] for part in np.array_split(cells, min(FOLDS, len(cells)))]
-    score = partial(_scores, residuals, data.samples.axes, data.structure, df)
+    score = partial(_scores, residuals, data.samples.axes, data.models, df)
     totals = np.sum(seeded_map(score, folds, title="Cross-validating"), axis=0)
     table = np.column_stack([WEIGHTS, totals])
     return WEIGHTS[int(np.argmax(totals))], table[np.isfinite(totals)]

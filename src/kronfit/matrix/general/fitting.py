@@ -1,5 +1,6 @@
 """Fitting the general models: starting values, proofs of failure, and the profile of df."""
 
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from math import exp, inf, log
 from typing import NamedTuple
@@ -11,14 +12,21 @@ from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.linalg import unfold
 from kronfit.matrix.existence.judge import judge
-from kronfit.matrix.existence.witness import Evidence, completed, find_dependence
-from kronfit.matrix.general import missing
+from kronfit.matrix.existence.witness import (
+    FINE_ROUNDING,
+    Evidence,
+    completed,
+    find_dependence,
+    magnifies_rounding,
+)
 from kronfit.matrix.general.ascent import Ascent, ascend
-from kronfit.matrix.general.factors import FREE_VARIANCES, first_factor
 from kronfit.matrix.general.objective import GeneralModel, Iterate
+from kronfit.matrix.general.observed import ObservedMoments, observed_moments
+from kronfit.matrix.general.parametric import first_factor
+from kronfit.matrix.general.structures import FREE_VARIANCES, FactorModel
 from kronfit.matrix.samples.chunked import Axes, Samples
 from kronfit.matrix.samples.means import MeanDesign
-from kronfit.matrix.samples.residuals import Residuals, least_squares, residuals_of
+from kronfit.matrix.samples.residuals import Residuals, complete_part, least_squares, residuals_of
 from kronfit.matrix.samples.units import balance
 from kronfit.matrix.samples.whitened import HELD_ENTRIES
 from kronfit.matrix.theory.verdict import Verdict
@@ -40,24 +48,27 @@ class Problem:
     Complete samples have `residuals`, and those with missing entries have `observed`.
     """
 
-    def __init__(self, samples: Samples, design: MeanDesign, structure: tuple[str, ...]) -> None:
-        self.samples, self.design, self.structure = samples, design, structure
-        moments: Residuals | missing.ObservedMoments
+    def __init__(self, samples: Samples, design: MeanDesign, models: Sequence[FactorModel]) -> None:
+        self.samples, self.design, self.models = samples, design, models
+        self.structure = tuple(model.name for model in models)
+        moments: Residuals | ObservedMoments
         self.residuals = self.observed = None
         if (coefficients := least_squares(samples, design)) is None:
-            moments = self.observed = missing.observed_moments(samples, design)
+            moments = self.observed = observed_moments(samples, design)
         else:
             moments = self.residuals = Residuals(samples, design, coefficients)
         self.coefficients = moments.coefficients
         self.variances = moments.variances.reshape(samples.axes.shape)
 
 
-def proved_unbounded(data: Problem, penalised: bool, rng: np.random.Generator) -> Evidence | None:
+def proved_unbounded(
+    data: Problem, shrunk: bool, rng: np.random.Generator, sparse: Collection[int] = ()
+) -> Evidence | None:
     """What is unbounded at the least-squares mean, for normal data, is so for the matrix t too."""
     axes, variances, structure = data.samples.axes, data.variances, data.structure
     if not variances.any():
         return Evidence(Verdict.UNBOUNDED, completed({0: np.eye(axes.shape[0])}, axes.shape, 0.0))
-    if penalised:
+    if shrunk:
         return None
     for k, name in enumerate(structure):
         if name not in FREE_VARIANCES:
@@ -70,6 +81,7 @@ def proved_unbounded(data: Problem, penalised: bool, rng: np.random.Generator) -
     if (residuals := data.residuals) is None:
         return None
     free = [j for j, k in enumerate(residuals.kept) if structure[k] == "unstructured"]
+    free = [j for j in free if residuals.kept[j] not in sparse]
     if len(free) == len(residuals.kept):
         found = judge(residuals, 1e-6, None, rng)
     else:
@@ -97,6 +109,26 @@ def _dependence_among_observed(data: Problem) -> Evidence | None:
     return None
 
 
+def dependence_at_rounding(data: Problem, state: Ascent) -> Evidence | None:
+    """For samples with gaps: a dependence among the complete ones, which the fit has followed."""
+    if data.observed is None or (part := complete_part(data.samples, data.design)) is None:
+        return None
+    whiteners = [state.point.whiteners[k] / s for k, s in zip(part.kept, part.scales, strict=True)]
+    if not (state.failure or magnifies_rounding(part, whiteners)):
+        return None
+    free = [
+        j
+        for j, k in enumerate(part.kept)
+        if data.structure[k] == "unstructured" and part.count * part.size >= 2 * part.dims[j] ** 2
+    ]
+    found = find_dependence(part, free)
+    if found.witness is None or (dependent := found.witness.dependent_axis()) is None:
+        return None
+    root, combinations = state.point.factors[dependent[0]].root, dependent[1].T
+    left = unfold.row_squares(combinations @ root) / (combinations**2 @ unfold.row_squares(root))
+    return found if left.max() < 2 * FINE_ROUNDING else None
+
+
 def start(data: Problem, df: float, weight: float) -> tuple[GeneralModel, Iterate]:
     variances, axes, structure = data.variances, data.samples.axes, data.structure
     target = []
@@ -104,10 +136,9 @@ def start(data: Problem, df: float, weight: float) -> tuple[GeneralModel, Iterat
         varies = unfold.margin(variances, k) > 0
         typical = np.exp(np.log(scale[varies]).mean())
         target.append(np.where(varies, scale, typical) ** -2)
-    model = GeneralModel(data.samples, data.design, data.coefficients, df, weight, target)
-    factors = tuple(
-        first_factor(name, axes, k, np.sqrt(target[k])) for k, name in enumerate(structure)
-    )
+    unseen = data.observed and data.observed.unseen
+    model = GeneralModel(data.samples, data.design, data.coefficients, df, weight, target, unseen)
+    factors = tuple(map(first_factor, data.models, axes.names, map(np.sqrt, target)))
     level = sum(
         np.log(t).mean() if name in FREE_VARIANCES else np.log(t.mean())
         for t, name in zip(target, structure, strict=True)
@@ -142,7 +173,9 @@ def fit(data: Problem, df: float | None, weight: float, control: Control) -> Asc
 def evidence_of_failure(data: Problem, state: Ascent) -> Evidence:
     levels = [nearly_dependent(factor.root, 1e9) for factor in state.point.factors]
     close = {k: found for k, found in enumerate(levels) if len(found)}
-    proof = None if state.model.weight else _dependence_among_observed(data)
+    proof = None
+    if not state.model.weight:
+        proof = _dependence_among_observed(data) or dependence_at_rounding(data, state)
     evidence = proof or Evidence(Verdict.UNDECIDED, close=close, reason=state.failure)
     return evidence.unless_swamped(data.samples)
 

@@ -65,7 +65,7 @@ class Density:
         constant, scatters = np.full(len(residuals), self.logdet), None
         if (gaps := np.isnan(residuals).sum(axis=1)).any():
             if self.df < inf:
-                raise InputError("The matrix t needs complete samples, and some entries are NaN.")
+                return self._t_with_gaps(residuals, gaps > 0)
             logdets, _, scatters = missing.complete(residuals, self.whiteners)
             constant += logdets
         z = unfold.each_along(self.whiteners, residuals.reshape(-1, *self.shape))
@@ -75,23 +75,55 @@ class Density:
         squares = unfold.row_squares(z.reshape(-1, size))
         return DensityTerms(-((size - gaps) * log(2 * pi) + constant + squares) / 2, z, z, scatters)
 
+    def _t_with_gaps(self, residuals: Array, touched: Array) -> DensityTerms:
+        """For samples with gaps the log density has no closed form, and this is a lower bound."""
+        part = residuals[touched]
+        bounds, weighted, scatters = missing.complete_t(part, self.whiteners, self.df)
+        residuals[touched] = part
+        logpdf, z, gradient, _ = self.terms(residuals)
+        logpdf[touched] = bounds + _t_constant(self.shape, self.df) - self.logdet / 2
+        gradient[touched] = weighted
+        return DensityTerms(logpdf, z, gradient, scatters)
+
+    def filled(self, residuals: Array, rng: np.random.Generator) -> Array:
+        """Flat residuals with a draw in each gap from its normal law given the rest.
+
+        Each sample's draw has that sample's own scale, so that heavy tails stay heavy.
+        """
+        gaps, residuals = np.isnan(residuals), residuals.copy()
+        if not gaps.any():
+            return residuals
+        z = Density(self.whiteners).terms(residuals).whitened.reshape(gaps.shape)
+        scales = np.sqrt((unfold.row_squares(z) + 1) / ((~gaps).sum(axis=1) + 1))
+        roots = [unfold.lower_inverse(a) for a in self.whiteners]
+        draws = unfold.each_along(roots, rng.standard_normal((len(z), *self.shape)))
+        draws = draws.reshape(gaps.shape)
+        expected = np.where(gaps, np.nan, draws)
+        missing.complete(expected, self.whiteners)
+        return residuals + scales[:, None] * (draws - expected)
+
+
+def _t_constant(shape: Sequence[int], df: float) -> float:
+    short, long = sorted(shape)
+    power, steps = df + long + short - 1, np.arange(short)
+    constant = (gammaln((power - steps) / 2) - gammaln((power - long - steps) / 2)).sum()
+    return constant - long * short / 2 * log(pi * df)
+
 
 def _matrix_t(z: Array, df: float) -> tuple[Array, Array]:
     if z.shape[1] < z.shape[2]:
         logpdf, gradient = _matrix_t(z.mT, df)
         return logpdf, np.ascontiguousarray(gradient.mT)
     n, long, short = z.shape
-    power, steps = df + long + short - 1, np.arange(short)
-    constant = (gammaln((power - steps) / 2) - gammaln((power - long - steps) / 2)).sum()
+    power = df + long + short - 1
     # A QR factorisation of [Z; I] stays accurate where a gross outlier would ruin I + Z'Z.
     identity = np.broadcast_to(np.eye(short), (n, short, short))
     q, r = np.linalg.qr(np.concatenate([z / df**0.5, identity], axis=1))
-    logpdf = constant - long * short / 2 * log(pi * df)
-    logpdf = logpdf - power * np.log(np.abs(r.diagonal(0, 1, 2))).sum(axis=1)
+    logpdf = _t_constant(z.shape[1:], df) - power * np.log(np.abs(r.diagonal(0, 1, 2))).sum(axis=1)
     return logpdf, q[:, :long] @ q[:, long:].mT * (power / df**0.5)
 
 
-def _roots(factors: Sequence[Any], shape: tuple[int, ...]) -> list[Any]:
+def checked_roots(factors: Sequence[Any], shape: tuple[int, ...]) -> list[Any]:
     if not isinstance(factors, Sequence) or len(factors) != len(shape):
         raise InputError(f"Give a list of {len(shape)} factors, one for each axis.")
     roots: list[Array | None] = []
@@ -131,7 +163,7 @@ def log_likelihood(
     """
     samples = read_samples(Y, **columns)
     shape = samples.axes.shape
-    roots = _roots(factors, shape)
+    roots = checked_roots(factors, shape)
     if any(root is None for root in roots):
         raise InputError("A factor is None. To maximise over it, use profile_log_likelihood.")
     if df is not None:
@@ -170,7 +202,7 @@ def profile_log_likelihood(
     """
     samples = read_samples(Y, **columns)
     shape, design = samples.axes.shape, design_for(mean, samples)
-    roots = _roots(factors, shape)
+    roots = checked_roots(factors, shape)
     free = [k for k, root in enumerate(roots) if root is None]
     if len(free) != 1 or design.tied:
         raise InputError("Leave exactly one factor None, and use a mean that is free in each cell.")

@@ -12,9 +12,10 @@ import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.linalg import unfold
-from kronfit.linalg.blas import along, matmul
+from kronfit.linalg.blas import matmul
 from kronfit.matrix.general.factors import IdentityFactor
 from kronfit.matrix.general.likelihood import Density
+from kronfit.matrix.general.observed import Unseen
 from kronfit.matrix.samples.chunked import Samples, Sums
 from kronfit.matrix.samples.means import MeanDesign
 from kronfit.matrix.samples.residuals import tie
@@ -66,7 +67,10 @@ class Value(NamedTuple):
 
 @dataclass(frozen=True)
 class GeneralModel:
-    """`target` has each axis's variances in the diagonal matrix that `weight` shrinks to."""
+    """`target` has each axis's variances in the diagonal matrix that `weight` shrinks to.
+
+    `unseen` has the parts of the mean that no observed entry bears on.
+    """
 
     samples: Samples
     design: MeanDesign
@@ -74,6 +78,7 @@ class GeneralModel:
     df: float = inf
     weight: float = 0.0
     target: Sequence[Array] = ()
+    unseen: Unseen | None = None
 
     def at(self, point: Iterate) -> Value:
         samples, shape, law = (
@@ -108,13 +113,26 @@ class GeneralModel:
         return self.allowed(point, np.concatenate(parts))
 
     def allowed(self, point: Iterate, vector: Array) -> Array:
-        """Project, in place, on the moves that keep the mean constant along its tied axes."""
-        for k in self.design.tied:
-            constant = point.whiteners[k].sum(axis=1)
-            constant /= unfold.norm(constant)
+        """Project, in place, on the moves that a tied mean can make."""
+        if self.design.tied:
+            constants = [a.sum(axis=1) for a in point.whiteners]
+            averages = [np.outer(c, c) / (c @ c) for c in constants]
             mean = vector[point.blocks[-1]].reshape(self.samples.axes.shape)
-            mean[...] = along(np.outer(constant, constant), mean, k)
+            mean[...] = self.design.project(mean, averages)
         return vector
+
+    def pinned(self, point: Iterate, vector: Array) -> Array | float:
+        """A curvature to add along the unseen parts of the mean, where the likelihood has none."""
+        if self.unseen is None:
+            return 0.0
+        (cells, projections), shape = self.unseen, (-1, *self.samples.axes.shape)
+        units = [a / np.sqrt(unfold.row_squares(a.T)) for a in point.whiteners]
+        mean = unfold.each_along([a.T for a in units], vector[point.blocks[-1]].reshape(shape))
+        mean = mean.reshape(len(mean), -1)
+        part, result = np.zeros_like(mean), np.zeros_like(vector)
+        part[:, cells] = np.einsum("crs,sc->rc", projections, mean[:, cells])
+        result[point.blocks[-1]] = unfold.each_along(units, part.reshape(shape)).ravel()
+        return result
 
     def random_tangent(self, point: Iterate, rng: np.random.Generator) -> Array:
         shape = self.samples.axes.shape
@@ -129,7 +147,7 @@ class GeneralModel:
         if shift is not None:
             change = unfold.each_along([f.root for f in point.factors], mean.reshape(-1, *shape))
             change *= (prod(shape) / 2) ** 0.5 * exp(point.log_scale / 2)
-            shift = shift + tie(change.reshape(shift.shape), shape, self.design.tied)
+            shift = shift + tie(change.reshape(shift.shape), shape, self.design)
         return Iterate(factors, point.log_scale + float(scale[0]), shift)
 
     def refitted(self, point: Iterate, k: int) -> Iterate:

@@ -16,7 +16,7 @@ import numpy as np
 from kronfit.arrays import Array
 from kronfit.matrix.existence import square_pair
 from kronfit.matrix.existence.castling import null_spaces
-from kronfit.matrix.general.factors import KERNELS
+from kronfit.matrix.general.structures import WITH_RHO
 from kronfit.matrix.hypothesis.patterns import UNSTRUCTURED, Pattern
 from kronfit.matrix.theory.thresholds import castlings
 
@@ -169,7 +169,7 @@ class _State:
     def start(cls, batch: Array, structures: Sequence[Pattern]) -> "_State":
         count = len(batch)
         roots = [
-            np.tile(np.eye(size), (count, 1, 1)) if structure.kind in KERNELS else None
+            np.tile(np.eye(size), (count, 1, 1)) if structure.kind in WITH_RHO else None
             for size, structure in zip(batch.shape[2:], structures, strict=True)
         ]
         data = np.ascontiguousarray(np.moveaxis(batch, 1, -2))

@@ -10,8 +10,7 @@ from kronfit.arguments import one_of
 from kronfit.arrays import Array, Seed
 from kronfit.errors import InputError
 from kronfit.linalg.blas import along
-from kronfit.linalg.factor import NamedFactor
-from kronfit.matrix.general.factors import parameter_count, with_lags
+from kronfit.matrix.general.structures import on_levels, parameter_count, with_lags
 from kronfit.matrix.hypothesis import montecarlo
 from kronfit.matrix.hypothesis.batch_fit import drop_in_logdet, fit, one_structured
 from kronfit.matrix.hypothesis.montecarlo import Draw, MonteCarloTest, Simulation
@@ -234,14 +233,5 @@ def _whitener(data: Replicates, axis: int, matrix: Any, alternative: str) -> Arr
         raise InputError(
             f"A given matrix can be tested only against {option('alternative', 'unstructured')}."
         )
-    factor = NamedFactor("null", matrix)
-    if factor.size != data.shape[axis]:
-        raise InputError(
-            f"The null matrix has {factor.size} rows, and the {data.axes.names[axis]} axis has "
-            f"{data.shape[axis]} levels."
-        )
-    labels = data.axes.labels[axis]
-    if factor.labels is not None and labels is not None:
-        order = factor.positions(labels)
-        factor = NamedFactor("null", factor.matrix[np.ix_(order, order)])
+    factor = on_levels(matrix, data.axes, axis, "The null matrix")
     return factor.whiten(np.eye(factor.size))

@@ -75,13 +75,10 @@ class Replicates:
 
     def take(self, levels: tuple[Any, ...]) -> "Replicates":
         """The data at some levels of each axis, given by slices or positions."""
-        values, labels = self.values, []
+        values = self.values
         for axis, keep in enumerate(levels):
             values = values[(slice(None),) * (axis + 1) + (keep,)]
-            labels.append(self.axes.levels(axis)[keep])
-        lags = {k: own._replace(times=own.times[levels[k]]) for k, own in self.axes.lags.items()}
-        axes = replace(self.axes, shape=values.shape[1:], labels=tuple(labels), lags=lags)
-        return replace(self, values=values, axes=axes)
+        return replace(self, values=values, axes=self.axes.take(dict(enumerate(levels))))
 
     def screened(
         self,
@@ -139,10 +136,10 @@ class Replicates:
         if witness is None and structured:
             return None
         if witness is None:
-            close = " and ".join(self.axes.spell(k, at) for k, at in found.close.items())
+            close = " and ".join(self.axes.spell_one(k, at) for k, at in found.close.items())
             raise NoTestError(
                 "It could not be shown that the likelihood is bounded, as the test needs. "
-                + (f"Drop one of {close}, which are nearly dependent." if close else found.reason)
+                + (f"Drop {close}: there is very nearly a dependence." if close else found.reason)
             )
         words = witness.describe(self.axes)
         if (dependent := witness.dependent_axis()) is None:

@@ -11,7 +11,7 @@ import numpy as np
 from kronfit.arguments import one_of, whole_number
 from kronfit.arrays import Array, Seed
 from kronfit.errors import InputError
-from kronfit.matrix.general.factors import parameter_count
+from kronfit.matrix.general.structures import parameter_count
 from kronfit.matrix.hypothesis import projection
 from kronfit.matrix.hypothesis.batch_fit import fit
 from kronfit.matrix.hypothesis.departure import TERMS, Departure, measure

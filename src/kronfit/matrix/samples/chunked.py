@@ -2,7 +2,7 @@
 
 import mmap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from math import prod
 from numbers import Integral
@@ -67,11 +67,30 @@ class Axes:
         labels = self.labels[k]
         return np.arange(self.shape[k]) if labels is None else labels
 
+    def take(self, kept: Mapping[int, Any]) -> "Axes":
+        """Some levels of some axes, given by slices or positions. They keep their labels."""
+        labels = [self.levels(k)[kept[k]] if k in kept else x for k, x in enumerate(self.labels)]
+        shape = tuple(len(labels[k]) if k in kept else m for k, m in enumerate(self.shape))
+        lags = {
+            k: own._replace(times=own.times[kept.get(k, slice(None))])
+            for k, own in self.lags.items()
+        }
+        return replace(self, shape=shape, labels=tuple(labels), lags=lags)
+
+    def key(self, k: int) -> int | str:
+        """What the user would call axis k in an option."""
+        return self.names[k] if self.container else k + 1
+
     def spell(self, k: int, indices: Sequence[int] | Array) -> str:
         """A phrase such as "rows 0, 14 and 17", in the user's labels."""
         levels = map(str, self.levels(k)[np.asarray(indices, int)])
-        plural = self.container is None and len(self.shape) == 2 and len(indices) > 1
-        return f"{self.names[k]}{'s' * plural} {listed(levels, _NAMED, quotes=False, last=' and ')}"
+        name, several = self.names[k], len(indices) > 1
+        if several:
+            name += "s" if self.container is None and len(self.shape) == 2 else " levels"
+        return f"{name} {listed(levels, _NAMED, quotes=False, last=' and ')}"
+
+    def spell_one(self, k: int, indices: Array) -> str:
+        return "one of " * (len(indices) > 1) + self.spell(k, indices)
 
     def spell_cell(self, cell: int) -> str:
         index = np.unravel_index(cell, self.shape)
@@ -108,6 +127,11 @@ class Samples:
         """The relative error of an entry, from its storage and from a few products."""
         kind = self.values.dtype
         return max(float(np.finfo(kind).eps) / 2 if kind.kind == "f" else 0.0, 8e-16)
+
+    def take(self, rows: Array) -> "Samples":
+        """Some of the samples, by position."""
+        index = self.index and (self.index[0], self.index[1][rows])
+        return Samples(self.values[rows], self.axes, index=index)
 
     def add_up(self, function: Callable[..., Sums], *args: Any, combine: Combine = add) -> Sums:
         """Combine `function(chunk, index of its first sample, *args)` over chunks of samples.

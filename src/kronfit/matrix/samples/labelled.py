@@ -184,6 +184,13 @@ def square(axes: Axes, k: int, matrix: Array) -> pd.DataFrame:
     return pd.DataFrame(matrix, index=index, columns=index)
 
 
+def cell_table(axes: Axes) -> pd.DataFrame:
+    """A row for each cell, in the flat order, with its level on each axis."""
+    levels = [axes.levels(k) for k in range(len(axes.shape))]
+    index = np.unravel_index(np.arange(prod(axes.shape)), axes.shape)
+    return pd.DataFrame({a: own[i] for a, own, i in zip(axes.names, levels, index, strict=True)})
+
+
 def cells(axes: Axes, values: Array, lead: tuple[str, Array] | None = None) -> Any:
     """Values on the cells of a sample, perhaps with one more axis in front, in the user's type."""
     levels = {name: axes.levels(k) for k, name in enumerate(axes.names)}

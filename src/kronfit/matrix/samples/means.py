@@ -1,6 +1,9 @@
-"""Models for the mean: zero, free, a regression, groups, or constant along some axes."""
+"""Models for the mean: zero, free, a regression, groups, additive, or constant along axes."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -9,7 +12,7 @@ import scipy.linalg
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
-from kronfit.linalg.blas import matmul
+from kronfit.linalg.blas import along, matmul
 from kronfit.linalg.masked import in_memory
 from kronfit.matrix.samples.chunked import Samples, numeric
 
@@ -19,7 +22,8 @@ class MeanDesign:
     """The mean of the flat samples is `basis @ coefficients`, for a basis with B'B = n I.
 
     No basis stands for a column of ones, or for no column if the rank is 0. `expand` turns the
-    coefficients into those of the user's `terms`. The mean does not vary along the `tied` axes.
+    coefficients into those of the user's `terms`. The mean does not vary along the `tied` axes or,
+    if it is "additive", is a sum of one effect for each of them.
     """
 
     kind: str
@@ -43,6 +47,42 @@ class MeanDesign:
     def collect(self, chunk: Array, start: int) -> Array:
         """A chunk's share of B'Y."""
         return matmul(self.rows(start, len(chunk)).T, chunk)
+
+    def take(self, rows: Array, n: int) -> "MeanDesign":
+        """The same mean for some of its n samples, on a basis that suits those."""
+        if self.basis is None or self.expand is None:
+            return self
+        if not self.rank:
+            return replace(self, basis=self.basis[rows])
+        values, vectors = scipy.linalg.eigh(self.basis[rows].T @ self.basis[rows] / len(rows))
+        keep = values > 1e-10 / n
+        change = vectors[:, keep] / np.sqrt(values[keep])
+        basis, expand = self.basis[rows] @ change, self.expand @ change
+        return replace(self, rank=int(keep.sum()), basis=basis, expand=expand)
+
+    @property
+    def ties(self) -> list[tuple[int, tuple[int, ...]]]:
+        """The projection on this mean, as a weighted sum of averages over some axes."""
+        if self.kind != "additive":
+            return [(1, self.tied)]
+        effects = [(1, tuple(j for j in self.tied if j != k)) for k in self.tied]
+        return [*effects, (1 - len(self.tied), self.tied)]
+
+    def project(self, cells: Array, averages: Sequence[Array]) -> Array:
+        """The part of each array in `cells` that the mean can take up.
+
+        Entry k of `averages` is the matrix that projects on the constants along axis k.
+        """
+        lead = cells.ndim - len(averages)
+
+        def average(part: Array, k: int) -> Array:
+            return along(averages[k], part, lead + k)
+
+        return reduce(np.add, (w * reduce(average, axes, cells) for w, axes in self.ties))
+
+    def parameter_count(self, shape: tuple[int, ...]) -> int:
+        free = (w * prod(m for k, m in enumerate(shape) if k not in axes) for w, axes in self.ties)
+        return self.rank * sum(free)
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,10 +193,13 @@ def design_for(mean: Any, samples: Samples) -> MeanDesign:
         return mean
     if isinstance(mean, str) and mean in ("free", "zero"):
         return MeanDesign(mean, int(mean == "free"))
+    if isinstance(mean, str) and mean == "additive":
+        tied = tuple(k for k, m in enumerate(samples.axes.shape) if m > 1)
+        return MeanDesign(mean, 1, tied=tied) if len(tied) > 1 else MeanDesign("free", 1)
     if not isinstance(mean, Regression | Groups | ConstantAlong):
         shown = repr(mean) if isinstance(mean, str) else f"a value of type {type(mean).__name__}"
         raise InputError(
-            "mean must be 'free', 'zero', kf.Regression(X), kf.Groups(labels) or "
+            "mean must be 'free', 'zero', 'additive', kf.Regression(X), kf.Groups(labels) or "
             f"kf.ConstantAlong(axis); got {shown}. To use a known mean, subtract it from Y."
         )
     design = mean.design(samples)

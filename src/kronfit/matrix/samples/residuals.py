@@ -17,6 +17,7 @@ from kronfit.linalg.masked import in_memory
 from kronfit.linalg.symmetric import cholesky_or_none
 from kronfit.matrix.samples.chunked import Combine, Samples, Sums, add
 from kronfit.matrix.samples.means import MeanDesign
+from kronfit.matrix.samples.precision import rounding_variances
 from kronfit.matrix.samples.units import balance
 from kronfit.matrix.theory.thresholds import sample_size, zero_mean_verdict
 
@@ -97,6 +98,14 @@ class Residuals:
     def offsets(self) -> Array:
         """The squared mean of each cell in standard units: its rounding stays in the residuals."""
         return (self._level * self._scale**2).reshape(self.dims)
+
+    @cached_property
+    def recording(self) -> Array | None:
+        """In standard units, the variance that rounding each cell to its digits has added."""
+        samples, squares = self.samples, self.variances.ravel() + self._level
+        head = _head(samples, min(samples.n, 2 + 500 // self.size))
+        found = rounding_variances(head, samples.rounding, squares)
+        return None if found is None else (found * self._scale * self._scale).reshape(self.dims)
 
     def loglik(self, logdet: Any) -> Any:
         """The profile log-likelihood, from the log-determinant per cell in standard units."""
@@ -230,14 +239,30 @@ def least_squares(samples: Samples, design: MeanDesign) -> Array | None:
             check_magnitudes(samples)
             return None
         coefficients = coefficients + total / samples.n
-    return tie(coefficients, samples.axes.shape, design.tied)
+    return tie(coefficients, samples.axes.shape, design)
 
 
-def tie(coefficients: Array, shape: tuple[int, ...], tied: tuple[int, ...]) -> Array:
-    if not tied:
+def tie(coefficients: Array, shape: tuple[int, ...], design: MeanDesign) -> Array:
+    """The least-squares projection of the cells' means on a design that ties them together."""
+    if not design.tied:
         return coefficients
-    cells = coefficients.reshape(shape)
-    return np.broadcast_to(cells.mean(axis=tied, keepdims=True), shape).reshape(1, -1).copy()
+    cells, total = coefficients.reshape(shape), np.zeros(shape)
+    for weight, axes in design.ties:
+        total += weight * cells.mean(axis=axes, keepdims=True)
+    return total.reshape(1, -1)
+
+
+def gap_counts(samples: Samples) -> Array:
+    """The number of missing entries in each sample."""
+    return np.concatenate(samples.add_up(lambda chunk, _: ([np.isnan(chunk).sum(axis=1)],))[0])
+
+
+def complete_part(samples: Samples, design: MeanDesign) -> Residuals | None:
+    """The residuals of the samples without gaps, if those can determine the whole mean."""
+    rows = np.flatnonzero(gap_counts(samples) == 0)
+    if len(rows) <= design.rank or (part := design.take(rows, samples.n)).rank < design.rank:
+        return None
+    return residuals_of(samples.take(rows), part, "this")
 
 
 def _rotated(samples: Samples, design: MeanDesign, coefficients: Array, lost: int) -> Array:

@@ -22,12 +22,16 @@ def compare(*fits: Any, **named: Any) -> pd.DataFrame:
     has. `tied` marks the fits that are within two such errors of the best, and then the best too.
     `elpd` is the leave-one-out score. If some fits used expectation propagation, those for which
     the default kept Laplace's method are refitted by it, so that the likelihoods are alike.
+    Estimates from `mle` have their AIC and BIC, and none of these columns.
     """
     given = fits[0] if len(fits) == 1 and isinstance(fits[0], Mapping | list | tuple) else fits
     pairs = [*(given.items() if isinstance(given, Mapping) else enumerate(given)), *named.items()]
     if len(pairs) < 2:
         raise InputError("compare needs two or more fits.")
     names, results = zip(*pairs, strict=True)
+    for fit in results:
+        if hasattr(fit, "comparison"):  # an estimate from `mle`, which this layer does not import
+            return fit.comparison(names, results)
     results = tuple(require_fit(fit, "compare") for fit in results)
     for name, other in zip(names[1:], results[1:], strict=True):
         if reason := _obstacle(results[0], other):
