@@ -22,6 +22,8 @@ from .matrix.general.likelihood import log_likelihood as log_likelihood
 from .matrix.general.likelihood import profile_log_likelihood as profile_log_likelihood
 from .matrix.general.structures import Structure as Structure
 from .matrix.hypothesis.factor import test_factor as test_factor
+from .matrix.hypothesis.groups import test_equal as test_equal
+from .matrix.hypothesis.groups import test_mean as test_mean
 from .matrix.hypothesis.power import Power as Power
 from .matrix.hypothesis.power import power as power
 from .matrix.hypothesis.power import samples_for_power as samples_for_power

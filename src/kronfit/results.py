@@ -51,7 +51,7 @@ class TestResult:
         """The conclusion in plain words."""
         floor = 1 / (self.simulations + 1)
         figure = f"p = {self.pvalue:.3g}"
-        if self.simulations and self.pvalue <= floor:
+        if self.simulations and math.isclose(self.pvalue, floor):
             figure += f", the smallest that {self.simulations} simulations can give"
         if self.simulations and floor > LEVEL:
             return f"Too few simulations were run to test at the {LEVEL:.0%} level ({figure})."

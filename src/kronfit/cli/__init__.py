@@ -65,7 +65,7 @@ def _run(arguments: Sequence[str]) -> None:
 def _app() -> Any:
     from cyclopts import App, Parameter
 
-    from kronfit.cli import fits, glmm, hypothesis, mle, plan, trust
+    from kronfit.cli import fits, flipflop, glmm, hypothesis, mle, plan, trust
 
     app = App(
         name="kronfit",
@@ -74,11 +74,13 @@ def _app() -> Any:
         help_format="markdown",
         default_parameter=Parameter(negative=()),
     )
-    tests = App(name="test", sort_key=3, help="Test a factor of the covariance, or separability.")
+    tests = App(name="test", sort_key=3, help="Test a factor, separability, or groups.")
     for test in (hypothesis.factor, hypothesis.separability, hypothesis.square):
         tests.command(test)
+    tests.command(hypothesis.means, name="mean")
+    tests.command(hypothesis.equal)
     commands: list[Any] = [
-        *(glmm.glmm, glmm.predict, mle.mle, plan.plan),
+        *(glmm.glmm, glmm.predict, mle.mle, flipflop.flipflop, plan.plan),
         *(fits.report, fits.summary, trust.compare, trust.validate, fits.example),
     ]
     app.command(tests)

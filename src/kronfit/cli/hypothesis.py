@@ -1,9 +1,12 @@
 """`kronfit test`."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Literal
 
-from kronfit.cli import options
+from cyclopts import Parameter
+
+from kronfit.cli import matrix_options, options
+from kronfit.cli.matrix_options import Covariates, Groups
 from kronfit.cli.options import (
     FILES,
     SAMPLES,
@@ -18,12 +21,7 @@ from kronfit.cli.options import (
 from kronfit.cli.printing import show
 from kronfit.errors import InputError
 
-
-def _samples(path: str, samples: SampleOptions, files: Files) -> Any:
-    from kronfit.matrix.samples.source import read_samples
-
-    Y, layout = samples.read(path, files)
-    return read_samples(Y, **layout)
+Shrinkage = Annotated[float | None, Parameter(help="The shrinkage of the fit that whitens (0.05).")]
 
 
 def factor(
@@ -34,6 +32,8 @@ def factor(
     null: str = "identity",
     alternative: Literal["unstructured", "diagonal", "cs", "ar1"] = "unstructured",
     mean: Literal["free", "zero"] = "free",
+    groups: Groups = None,
+    covariates: Covariates = None,
     method: Literal["auto", "chi2"] = "auto",
     simulations: Simulations = None,
     seed: Seed = 0,
@@ -61,12 +61,13 @@ def factor(
     """
     from kronfit.matrix.hypothesis.factor import test_factor
 
+    Y, model = matrix_options.read(data, samples, files, mean, groups, covariates)
     result = test_factor(
-        _samples(data, samples, files),
+        Y,
         options.axis(axis),
         files.array(null, main=False) if Path(null).suffix else null,
         alternative=alternative,
-        mean=mean,
+        mean=model,
         method=method,
         **given(simulations=simulations, rng=seed, workers=workers),
     )
@@ -81,6 +82,8 @@ def separability(
     term: str | None = None,
     components: str | None = None,
     mean: Literal["free", "zero"] | None = None,
+    groups: Groups = None,
+    covariates: Covariates = None,
     simulations: Simulations = None,
     seed: Seed = 0,
     workers: Workers = None,
@@ -95,8 +98,8 @@ def separability(
     data
         Samples, as for kronfit mle; or a saved GLMM.
     method
-        For samples: auto, lrt, core, projection, lrt-chi2 or projection-chi2. For a GLMM: score,
-        or sum for the likelihood ratio against a sum of two terms.
+        For samples: auto, signs, lrt, core, projection, lrt-chi2 or projection-chi2. For a GLMM:
+        score, or sum for the likelihood ratio against a sum of two terms.
     term
         For a GLMM with several, the term to test: its label, or its number from 0.
     components
@@ -107,7 +110,7 @@ def separability(
     from kronfit.io.archive import is_saved_fit
 
     common = given(method=method, simulations=simulations, rng=seed, workers=workers)
-    particular = given(mean=mean)
+    particular = given(mean=mean, groups=groups, covariates=covariates)
     if components is not None:
         particular["components"] = tuple(map(options.axis, options.split(components)))
     if is_saved_fit(data):
@@ -115,7 +118,9 @@ def separability(
         from kronfit.spacetime.assessment.separability import check_separability
 
         if particular:
-            raise InputError("--components and --mean are for samples, not for a fit.")
+            raise InputError(
+                "--components and the options of the mean are for samples, not for a fit."
+            )
         result = check_separability(
             load_glmm(data, "This test"), term and options.axis(term), **common
         )
@@ -124,8 +129,66 @@ def separability(
     else:
         from kronfit.matrix.hypothesis.separability import test_separability
 
-        result = test_separability(_samples(data, samples, files), **particular, **common)
+        Y, model = matrix_options.read(data, samples, files, mean or "free", groups, covariates)
+        result = test_separability(Y, mean=model, components=particular.get("components"), **common)
     show(result, as_json=json)
+
+
+def means(
+    data: str,
+    /,
+    *,
+    groups: Groups,
+    shrinkage: Shrinkage = None,
+    simulations: Simulations = None,
+    seed: Seed = 0,
+    workers: Workers = None,
+    json: Json = False,
+    samples: SampleOptions = SAMPLES,
+    files: Files = FILES,
+) -> None:
+    """Test whether groups of samples have the same mean, by permutation.
+
+    Parameters
+    ----------
+    data
+        Samples, as for kronfit mle.
+    """
+    from kronfit.matrix.hypothesis.groups import test_mean
+
+    common = given(shrinkage=shrinkage, simulations=simulations, rng=seed, workers=workers)
+    Y, model = matrix_options.read(data, samples, files, groups=groups)
+    show(test_mean(Y, model, **common), as_json=json)
+
+
+def equal(
+    data: str,
+    /,
+    *,
+    groups: Groups,
+    axis: str | None = None,
+    shrinkage: Shrinkage = None,
+    simulations: Simulations = None,
+    seed: Seed = 0,
+    workers: Workers = None,
+    json: Json = False,
+    samples: SampleOptions = SAMPLES,
+    files: Files = FILES,
+) -> None:
+    """Test whether groups of samples have the same covariance, by permutation.
+
+    Parameters
+    ----------
+    data
+        Samples, as for kronfit mle.
+    axis
+        Compare only this axis's factor: 1 for rows, 2 for columns, or a name.
+    """
+    from kronfit.matrix.hypothesis.groups import test_equal
+
+    common = given(shrinkage=shrinkage, simulations=simulations, rng=seed, workers=workers)
+    Y, model = matrix_options.read(data, samples, files, groups=groups)
+    show(test_equal(Y, model, axis and options.axis(axis), **common), as_json=json)
 
 
 def square(

@@ -2,7 +2,8 @@
 
 from typing import Any, Literal
 
-from kronfit.cli import options
+from kronfit.cli import matrix_options, options
+from kronfit.cli.matrix_options import Covariates, Groups
 from kronfit.cli.options import (
     FILES,
     SAMPLES,
@@ -23,13 +24,18 @@ def mle(
     data: str,
     /,
     *,
-    mean: Literal["free", "zero"] = "free",
-    groups: str | None = None,
-    covariates: str | None = None,
+    mean: Literal["free", "zero", "additive"] = "free",
+    groups: Groups = None,
+    covariates: Covariates = None,
     constant_along: str | None = None,
-    structure: str | None = None,
+    structure: list[str] | None = None,
+    coordinates: list[str] | None = None,
     shrinkage: str | None = None,
     df: str | None = None,
+    rank: Literal["full", "auto"] = "full",
+    robust: Flag = False,
+    sparse: list[str] | None = None,
+    errors: Literal["auto", "sandwich", "model"] = "auto",
     nonunique: Literal["raise", "any"] = "raise",
     method: Literal["auto", "flipflop"] = "auto",
     tol: float | None = None,
@@ -37,6 +43,8 @@ def mle(
     diagnose: Flag = False,
     seed: Seed = 0,
     save: Save = None,
+    table: Literal["partial", "graph", "mean", "outliers", "contributions"] | None = None,
+    contrast: str | None = None,
     out: str | None = None,
     json: Json = False,
     samples: SampleOptions = SAMPLES,
@@ -49,21 +57,27 @@ def mle(
     data
         An array with the samples along its first axis (.npy, .npz, .nc), or a long table.
     mean
-        One mean for each entry, or none.
-    groups
-        One mean a group. An NPY file with a label for each sample, or a column of the long table.
-    covariates
-        A regression mean. An NPY file with a row for each sample, or columns of the long table.
-        An intercept is added.
+        One mean for each entry, none, or a sum of effects of the rows and the columns.
     constant_along
         A mean that is constant along these axes, as in 2 or time.
     structure
-        unstructured, identity, diagonal, cs or ar1 for each axis, as in cs,ar1; or for some, as
-        in time=ar1.
+        For each axis, as in cs,ar1; or for some, as in time=ar1. An entry is unstructured,
+        identity, diagonal, toeplitz, a file that holds a matrix, or a kernel: cs, ar1, exponential,
+        matern(nu=2.5), leroux(neighbours.csv), ... Add +nugget to a kernel or a matrix.
+    coordinates
+        For a kernel, as in channel=positions.csv: a table with the column channel and numbers.
     shrinkage
         A weight between 0 and 1 for the penalised estimate, or cv to choose it.
     df
         Degrees of freedom of a matrix t, or estimate.
+    rank
+        With auto, fit within the span that the data have.
+    robust
+        Find outlying samples, and fit the rest.
+    sparse
+        A graph on an axis, as in channel=ebic; or with its penalty, as in channel=0.1.
+    errors
+        The kind of standard errors.
     nonunique
         With any, return one maximiser where there are many.
     method
@@ -74,33 +88,49 @@ def mle(
         The most iterations to take.
     diagnose
         Only say whether the MLE exists and is unique, and why.
+    table
+        Give this table, in place of the variances and correlations.
+    contrast
+        Give this contrast of the groups or covariates for each cell, as in a=1,b=-1.
     out
-        Write the variances and correlations here: .csv, .tsv, .xlsx or .parquet.
+        Write the variances and correlations, or the other table, here: .csv, .tsv, .xlsx or
+        .parquet.
     """
     from kronfit.matrix import api
     from kronfit.matrix.theory.verdict import MLEError
 
-    if diagnose and (save or out or shrinkage or df):
-        raise InputError("--diagnose fits nothing: leave out --save, --out, --shrinkage and --df.")
-    if sum(map(bool, (mean == "zero", groups, covariates, constant_along))) > 1:
-        raise InputError("Give one of --mean zero, --groups, --covariates and --constant-along.")
-    options.check_outputs([data, groups, covariates], save, out)
-    Y, model = samples.read(data, files, _names(groups), _names(covariates))
-    model |= given(structure=_structure(structure), rng=seed)
-    model["mean"] = _mean(groups, covariates, constant_along) or mean
+    if diagnose and (save or out or shrinkage or df or robust or sparse or table or contrast):
+        raise InputError("--diagnose fits nothing: give it only the mean, --structure and --rank.")
+    if table and contrast:
+        raise InputError("Give one of --table and --contrast.")
+    if (table == "outliers" and not robust) or (table == "graph" and not sparse):
+        raise InputError("--table outliers needs --robust, and --table graph needs --sparse.")
+    inputs = [data, groups, covariates, *matrix_options.named_files(structure, coordinates)]
+    options.check_outputs(inputs, save, out)
+    terms = options.assignments(split(contrast), "--contrast", "a=1,b=-1")
+    weights = {name: options.number(text, "--contrast") for name, text in terms.items()}
+    Y, chosen = matrix_options.read(data, samples, files, mean, groups, covariates, constant_along)
+    model = given(mean=chosen, rank=rank, rng=seed)
+    model["structure"] = matrix_options.structure(structure, coordinates, Y.axes, files)
     if diagnose:
         with stopping_at_once():
             show(api.diagnose(Y, **model), as_json=json)
         return
+    graphs = options.assignments(split(",".join(sparse or ())), "--sparse", "channel=ebic")
     model |= given(
         shrinkage=shrinkage and options.number(shrinkage, "--shrinkage", ("cv",)),
         df=df and options.number(df, "--df", ("estimate",)),
+        sparse={
+            options.axis(k): options.number(x, "--sparse", ("ebic",)) for k, x in graphs.items()
+        },
         tol=tol,
         max_iter=max_iter,
     )
     try:
         with stopping_at_once():
-            estimate = api.mle(Y, nonunique=nonunique, method=method, **model)
+            estimate = api.mle(
+                Y, robust=robust, errors=errors, nonunique=nonunique, method=method, **model
+            )
     except MLEError as error:
         if json:
             show_json(error.diagnosis.to_dict())
@@ -108,29 +138,50 @@ def mle(
     if save is not None:
         estimate.save(save)
         tell(f"Saved the fit to {save}.")
-    if out is not None:
-        show_table(estimate.params, out, False, "params")
-    show(estimate, as_json=json)
+    name = "contrast" if weights else table or "params"
+    if out is not None or name != "params":
+        rows = (
+            estimate.contrast(weights, rng=seed) if weights else _table(name, estimate, Y, chosen)
+        )
+        show_table(rows, out, json and out is None, name)
+    if out is not None or name == "params":
+        show(estimate, as_json=json)
 
 
-def _structure(text: str | None) -> Any:
-    if text is None or "=" not in text:
-        return split(text) or None
-    named = options.assignments(split(text), "--structure", "time=ar1")
-    return {options.axis(name): entry for name, entry in named.items()}
+def _table(name: str, fit: Any, samples: Any, mean: Any) -> Any:
+    import numpy as np
+    import pandas as pd
 
+    from kronfit.matrix.samples.labelled import cell_table
 
-def _names(source: str | None) -> list[str]:
-    """The columns or coordinates that an option names, unless it names a file."""
-    return [] if source is None or source.lower().endswith(".npy") else split(source)
+    def by_axis(tables: dict[int, Any]) -> Any:
+        parts = [table.assign(axis=fit.names[k]) for k, table in tables.items()]
+        whole = pd.concat([part.astype({"first": str, "second": str}) for part in parts])
+        return whole[["axis", *whole.columns[:-1]]]
 
+    def by_cell(lead: str, labels: Any, **columns: Any) -> Any:
+        cells = cell_table(fit.axes)
+        if labels is not None:
+            cells = pd.DataFrame({lead + "_" * (lead in cells): labels}).merge(cells, how="cross")
+        return cells.assign(**{key: np.ravel(values) for key, values in columns.items()})
 
-def _mean(groups: str | None, covariates: str | None, along: str | None) -> Any:
-    from kronfit.io.arrays import read_array, read_labels
-    from kronfit.matrix.samples import means
-
-    if groups:
-        return means.Groups(groups if _names(groups) else read_labels(groups))
-    if covariates:
-        return means.Regression(_names(covariates) or read_array(covariates))
-    return means.ConstantAlong(*map(options.axis, split(along))) if along else None
+    if name == "outliers":
+        return fit.outliers().reset_index()
+    if name == "mean":
+        return by_cell("term", fit.terms, estimate=fit.mean, se=fit.mean_se)
+    if name == "contributions":
+        at = None if fit.terms is None else mean.values(samples)
+        shares = fit.contributions(samples.values, at=at)
+        lead, labels = samples.index or ("sample", np.arange(samples.n))
+        return by_cell(lead, labels, contribution=shares)
+    if name == "graph":
+        return by_axis({k: fit.graph(k + 1) for k in sorted(fit.edges)})
+    if name == "partial":
+        whole = [k for k in range(len(fit.shape)) if k not in fit.kept] or [0]
+        return by_axis({k: fit.correlations(k + 1, partial=True) for k in whole})
+    tables = [fit.params]
+    for k in (k for k, kind in enumerate(fit.structure) if kind == "unstructured"):
+        pairs = fit.correlations(k + 1)
+        names = [f"cor[{a}, {b}]" for a, b in zip(pairs["first"], pairs["second"], strict=True)]
+        tables.append(pairs.assign(term=fit.names[k], parameter=names)[fit.params.columns])
+    return pd.concat([table for table in tables if len(table)])

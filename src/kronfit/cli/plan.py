@@ -3,9 +3,9 @@
 import re
 from typing import Literal
 
-from kronfit.cli.options import Json, Seed, Simulations, Workers, given
+from kronfit.cli.options import Flag, Json, Seed, Simulations, Workers, given
 from kronfit.cli.options import axis as read_axis
-from kronfit.cli.printing import show, show_json
+from kronfit.cli.printing import show, show_json, show_text
 from kronfit.errors import InputError
 
 
@@ -13,6 +13,7 @@ def plan(
     *shape: str,
     n: int | None = None,
     mean: str = "free",
+    table: Flag = False,
     test: Literal["factor", "separability", "square"] | None = None,
     power: float | None = None,
     correlation: float | None = None,
@@ -35,6 +36,8 @@ def plan(
         The number of samples: what holds for it, and which lengths would work.
     mean
         free, zero, or the rank of a regression mean.
+    table
+        Print the samples needed by every matrix shape up to this one.
     test
         Simulate this test's power at --n; or without --n, find the n that reaches --power.
     power
@@ -51,6 +54,7 @@ def plan(
         The test's level (0.05).
     """
     from kronfit.matrix.theory.plan import plan as thresholds
+    from kronfit.matrix.theory.plan import threshold_table
 
     words = re.sub(r"[xX,\N{MULTIPLICATION SIGN}]", " ", " ".join(shape)).split()
     if not words or not all(word.isdecimal() and len(word) < 19 for word in words):
@@ -58,6 +62,11 @@ def plan(
     lengths = tuple(map(int, words))
     options = given(correlation=correlation, axis=axis, null=null, method=method, level=level)
     options |= given(replicates=replicates, workers=workers)
+    if table:
+        if options or given(n=n, test=test, power=power):
+            raise InputError("--table takes only a shape, --mean and --json.")
+        _show_table(threshold_table(lengths, read_axis(mean)), json)
+        return
     if test == "square" and n is None and power is None:
         n = 1
     result = thresholds(lengths, n, read_axis(mean))
@@ -78,3 +87,18 @@ def plan(
     else:
         # The test of one square matrix needs no MLE.
         show(*([] if test == "square" else [result]), found, as_json=False)
+
+
+def _show_table(records: list[dict[str, int]], as_json: bool) -> None:
+    if as_json:
+        show_json({"thresholds": records})
+        return
+    lines = {0: ["", *dict.fromkeys(str(record["columns"]) for record in records)]}
+    for record in records:
+        sizes = dict.fromkeys(str(record[name]) for name in ("exists", "unique"))
+        lines.setdefault(record["rows"], [str(record["rows"])]).append("/".join(sizes))
+    width = 2 + max(len(entry) for line in lines.values() for entry in line)
+    show_text(
+        "The least n for an MLE, and after a slash for a unique one. Rows down, columns across."
+    )
+    show_text("\n".join("".join(entry.rjust(width) for entry in line) for line in lines.values()))

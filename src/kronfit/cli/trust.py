@@ -9,16 +9,17 @@ from kronfit.cli.printing import show, show_json, show_table, show_text
 
 
 def compare(*fits: str, json: Json = False) -> None:
-    """Rank saved GLMMs of the same data by AIC.
+    """Rank saved fits of the same data by AIC.
 
     Parameters
     ----------
     fits
-        Two or more fits saved by kronfit glmm --save.
+        Two or more fits saved by kronfit glmm --save, or by kronfit mle --save.
     """
+    from kronfit.io.archive import load
     from kronfit.spacetime.assessment.compare import compare as rank
 
-    table = rank({path: load_glmm(path, "A comparison") for path in fits}).reset_index()
+    table = rank({path: load(path) for path in fits}).reset_index()
     if json:
         show_json({"fits": table.to_dict("records")})
     else:

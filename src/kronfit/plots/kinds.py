@@ -8,11 +8,12 @@ from matplotlib.figure import Figure
 
 from kronfit.arguments import one_of
 from kronfit.errors import InputError
+from kronfit.matrix.plain_iteration import FlipFlop
 from kronfit.matrix.results.estimate import Estimate
 from kronfit.matrix.theory.plan import Plan
 from kronfit.plots.canvas import keep_text_plain
 from kronfit.plots.field import field
-from kronfit.plots.matrix import factors, thresholds
+from kronfit.plots.matrix import factors, thresholds, trace
 from kronfit.plots.residuals import residuals
 from kronfit.plots.series import series
 from kronfit.plots.variogram import variogram
@@ -27,6 +28,8 @@ def kinds_for(fit: Any) -> dict[str, Callable[..., None]]:
         return {"field": field, "series": series, "residuals": residuals, "variogram": variogram}
     if isinstance(fit, Estimate):
         return {"factors": factors, "thresholds": thresholds}
+    if isinstance(fit, FlipFlop):
+        return {"trace": trace}
     if isinstance(fit, Plan):
         return {"thresholds": thresholds}
     raise InputError(f"Give the result of glmm() or mle(), not a {type(fit).__name__}.")

@@ -1,10 +1,12 @@
-"""Figures for the Kronecker MLE: its factors, and the sample sizes that its shape needs."""
+"""Figures for the Kronecker MLE: its factors, the samples its shape needs, and flip-flop's path."""
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from kronfit.matrix.plain_iteration import FlipFlop
 from kronfit.matrix.results.estimate import Estimate
+from kronfit.matrix.results.information import correlations_of
 from kronfit.matrix.theory.plan import Plan
 from kronfit.matrix.theory.thresholds import sample_size
 from kronfit.plots.canvas import (
@@ -29,11 +31,10 @@ def factors(figure: Figure, fit: Estimate) -> None:
     maps, bars = figure.subplots(2, count, squeeze=False, height_ratios=[3.5, 1], sharex="col")
     for k, (upper, lower) in enumerate(zip(maps, bars, strict=True)):
         factor, labels = np.asarray(fit.factors[k]), fit.labels[k]
-        sd = np.sqrt(factor.diagonal())
-        correlation = factor / sd / sd[:, None]
+        correlation = correlations_of(factor)[0]
         image = upper.imshow(correlation, cmap=DIVERGING, vmin=-1, vmax=1, aspect="auto")
         upper.set_title(f"{short(fit.names[k])}: {fit.structure[k]}", fontsize=10)
-        lower.stairs(sd**2, np.arange(len(factor) + 1) - 0.5, fill=True, color=BLUE)
+        lower.stairs(factor.diagonal(), np.arange(len(factor) + 1) - 0.5, fill=True, color=BLUE)
         lower.spines[["top", "right"]].set_visible(False)
         for axis, most in ((upper.yaxis, 25), (lower.xaxis, 20)):
             if labels is None:
@@ -79,6 +80,20 @@ def thresholds(figure: Figure, fit: Estimate | Plan) -> None:
     figure.legend(handles, labels, loc="outside lower center", ncols=4, fontsize=8, frameon=False)
     mean = {0: "zero mean", 1: "free mean"}.get(rank, f"mean of rank {rank}")
     title(figure, f"The MLE for complete data in general position: unstructured factors, {mean}")
+
+
+def trace(figure: Figure, fit: FlipFlop) -> None:
+    """The log-likelihood, the residual and each factor's condition number, sweep by sweep."""
+    table, grid = fit.trace, panels(figure, 3, 3, (3.4, 2.8))
+    grid[0].plot(table["sweep"], table["loglik"], color=BLUE)
+    grid[1].semilogy(table["sweep"], table["residual"].clip(lower=1e-17), color=BLUE)
+    for name in table.columns[3:]:
+        grid[2].semilogy(table["sweep"], table[name], label=short(name))
+    grid[2].legend(fontsize=8, frameon=False)
+    for panel, name in zip(grid, ("log-likelihood", "residual", "condition number"), strict=True):
+        panel.set(xlabel="sweep", ylabel=name)
+        panel.locator_params(axis="x", integer=True)
+    title(figure, f"Flip-flop: {fit.outcome} (verdict {fit.verdict})")
 
 
 def _mean_rank(fit: Estimate | Plan) -> int:

@@ -1,8 +1,9 @@
 """Sparse precision factors, by the graphical lasso along each axis in turn.
 
 This is KGlasso (Tsiligkaridis, Hero and Zhou 2013), with the penalty put on the correlations as in
-Gemini (Zhou 2014), so that units do not matter. The penalty is chosen by the extended BIC (Foygel
-and Drton 2010).
+Gemini (Zhou 2014), so that units do not matter. Where the penalty is to be chosen, the
+lasso only proposes graphs. Each is refitted without a penalty and pruned of its weak edges (Zhou,
+Rutimann, Xu and Buhlmann 2011), and the extended BIC (Foygel and Drton 2010) picks one.
 """
 
 import warnings
@@ -17,7 +18,7 @@ from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.errors import ConvergenceError, InputError, MissingExtraError, TooLargeError
 from kronfit.linalg import unfold
-from kronfit.linalg.blas import inner, matmul
+from kronfit.linalg.blas import matmul
 from kronfit.linalg.symmetric import cholesky, cholesky_or_none, invert
 from kronfit.matrix.general.ascent import Ascent, ascend
 from kronfit.matrix.general.factors import IdentityFactor
@@ -28,8 +29,8 @@ from kronfit.progress import progress
 
 MOST_LEVELS = 1000
 _GAMMA = 0.5  # the extended BIC's weight on the number of possible edges
-_PATH = 0.7 ** np.arange(16)  # penalties, as shares of the least that leaves no edge
-_PATIENCE = 3  # penalties in a row that do no better, at which the search stops
+_PATH = 0.7 ** np.arange(1, 20)  # penalties, as shares of the least that leaves no edge
+_PATIENCE = 3  # penalties in a row that do worse, at which the search stops
 _CHOOSING_ROUNDS, _ROUNDS, _TOLERANCE = 3, 200, 1e-4
 _FIRST_WEIGHT = 0.05  # of the shrinkage that gives a start at any n
 
@@ -72,11 +73,14 @@ def fit_sparse(
                 covariance = matmul(matmul(old.root, whitened), old.root.T)
                 sizes = np.sqrt(covariance.diagonal())
                 correlations = covariance / sizes / sizes[:, None]
-                if turn < _CHOOSING_ROUNDS:
-                    penalties[k] = given or _chosen(
-                        correlations, _effective_fibres(model, point, k)
-                    )
-                if (precision := _lasso(correlations, penalties[k])) is None:
+                if given is None and turn < _CHOOSING_ROUNDS:
+                    fibres = _effective_fibres(model, point, k)
+                    penalties[k], edges[k] = _chosen(correlations, fibres)
+                if given is None:
+                    precision = _refitted(correlations, edges[k])
+                else:
+                    penalties[k], precision = given, _lasso(correlations, given)
+                if precision is None:
                     raise ConvergenceError(
                         f"The graphical lasso failed at the penalty {penalties[k]:.3g}, as it does "
                         "for nearly dependent levels. Give a larger one, or add shrinkage."
@@ -117,45 +121,45 @@ def _lasso(correlations: Array, penalty: float) -> Array | None:
     return None if cholesky_or_none(precision) is None else precision
 
 
-def _chosen(correlations: Array, fibres: float) -> float:
-    """The penalty whose graph has the least extended BIC."""
+def _chosen(correlations: Array, fibres: float) -> tuple[float, Array]:
+    """The graph of least extended BIC, and the largest penalty that led to it."""
     m = len(correlations)
-    largest = float(np.abs(correlations - np.eye(m)).max()) + 1e-9
-    scores: list[float] = []
+    cost, largest = log(fibres) + 4 * _GAMMA * log(m), np.abs(correlations - np.eye(m)).max()
+    best, most, worse = (float(largest), np.zeros((m, m), bool)), 0.0, 0
     for penalty in largest * _PATH:
-        if (precision := _lasso(correlations, penalty)) is None:
+        precision = _lasso(correlations, penalty) if penalty * fibres**0.5 > 0.5 else None
+        if precision is None or (precision := _refitted(correlations, _edges(precision))) is None:
             break
-        edges = _edges(precision)
-        cost = edges.sum() / 2 * (log(fibres) + 4 * _GAMMA * log(m))
-        scores.append(fibres * _deviance(correlations, edges, precision) + cost)
-        if len(scores) > np.argmin(scores) + _PATIENCE:
+        squares = precision**2 / np.outer(precision.diagonal(), precision.diagonal())
+        edges = _edges(precision) & (fibres * squares > cost * (1 - squares))
+        if (precision := _refitted(correlations, edges)) is None:
             break
-    return largest * float(_PATH[np.argmin(scores) if scores else 0])
+        score = fibres * np.linalg.slogdet(precision).logabsdet - cost * edges.sum() / 2
+        if score > most + 1e-3:
+            best, most, worse = (float(penalty), edges), score, 0
+        elif (worse := worse + (score < most - cost)) >= _PATIENCE:
+            break
+    return best
 
 
-def _deviance(correlations: Array, edges: Array, precision: Array) -> float:
-    """At the unpenalised maximum for this graph (Hastie, Tibshirani and Friedman 2009, 17.3.1).
-
-    The lasso's own fit is biased towards zero, and would buy its way out with false edges.
-    """
-    logdet = invert(precision.copy("F"))[1]
-    penalised, neighbours = (
-        inner(precision, correlations) - logdet,
-        list(map(np.flatnonzero, edges)),
-    )
-    fitted = correlations.copy()
+def _refitted(correlations: Array, edges: Array) -> Array | None:
+    """The MLE of the precision for this graph (Hastie, Tibshirani and Friedman 2009, 17.3.1)."""
+    fitted, precision = correlations.copy(), np.zeros(correlations.shape)
+    neighbours = list(map(np.flatnonzero, edges))
     try:
-        for _ in range(50):
+        for _ in range(_ROUNDS):
             before = fitted.copy()
             for j, own in enumerate(neighbours):
-                slopes = np.linalg.solve(fitted[np.ix_(own, own)], correlations[own, j])
-                fitted[j] = fitted[:, j] = fitted[:, own] @ slopes
-                fitted[j, j] = 1.0
-            if np.abs(fitted - before).max() < 1e-5:
+                slopes = np.linalg.solve(fitted[own][:, own], correlations[own, j])
+                fitted[j] = fitted[:, j] = slopes @ fitted[own]
+                fitted[j, j], left = 1.0, max(1 - slopes @ correlations[own, j], 1e-14)
+                precision[j, own], precision[j, j] = -slopes / left, 1 / left
+            if np.abs(fitted - before).max() < 1e-8:
                 break
-        return len(fitted) + invert(fitted)[1]
     except np.linalg.LinAlgError:  # too few vectors for a maximum
-        return penalised
+        return None
+    precision = (precision + precision.T) / 2
+    return None if cholesky_or_none(precision) is None else precision
 
 
 def _effective_fibres(model: GeneralModel, point: Iterate, k: int) -> float:

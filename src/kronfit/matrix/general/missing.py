@@ -116,7 +116,7 @@ class _Conditioning:
         for k, m in enumerate(self.shape):
             adding = sparse.csc_array((np.ones(count), index[k], np.arange(count + 1)), (m, count))
             weights = reduce(np.multiply, blocks[:k] + blocks[k + 1 :], inverse.T)
-            self.sums[k] += len(right) * (adding @ (adding @ weights).T)
+            self.sums[k] += len(right) * np.asarray(adding @ (adding @ weights).T)
         return matmul(right, inverse.T), inverse.diagonal(), logdet
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
-from scipy.special import stdtr
+from scipy.special import polygamma, stdtr
 
 from kronfit.arrays import Array
 from kronfit.errors import InputError
@@ -158,13 +158,13 @@ def _least_determinant(search: _Search, share: float, size: int, rng: np.random.
 
 
 def _pvalues(distances: Array, counts: Array) -> Array:
-    """Cube roots of chi-square are nearly normal (Wilson and Hilferty 1931)."""
-    roots, good = np.cbrt(distances), counts > 0
+    """On the log scale, where differences in size between real samples are nearly normal."""
+    logs, good = np.log(distances + 1e-300), counts > 0
+    chance = np.sqrt(polygamma(1, np.maximum(counts, 1) / 2))  # the spread of log chi-square
     for _ in range(_STEPS):
-        centre = np.median(roots[good]) or 1.0
-        spread = 1.4826 * np.median(np.abs(roots[good] / centre - 1))
-        spreads = np.maximum(spread, np.sqrt(2 / (9 * np.maximum(counts, 1))))
+        centre = np.median(logs[good])
+        spread = np.maximum(1.4826 * np.median(np.abs(logs[good] - centre)), chance)
         # A median absolute deviation has the precision of a variance from 37% as many values.
-        pvalues = stdtr(0.37 * good.sum(), (1 - roots / centre) / spreads)
+        pvalues = stdtr(0.37 * good.sum(), (centre - logs) / spread)
         good = (pvalues >= OUTLIER_LEVEL) & (counts > 0)
     return pvalues

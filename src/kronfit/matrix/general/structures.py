@@ -129,19 +129,24 @@ def _coordinates(given: Any, axes: Axes, k: int) -> Array:
     what = f"The coordinates of {axes.names[k]!r}"
     points = real_array(given, what)
     if hasattr(given, "iloc") and axes.labels[k] is not None:
-        import pandas as pd
-
-        from kronfit.data.labels import find_labels
-
-        if not given.index.is_unique:
-            raise InputError(f"{what} have several rows for one level.")
-        rows = find_labels(pd.Index(axes.labels[k]), given.index)
-        if (rows < 0).any():
-            raise InputError(f"{what} have no row for {listed(axes.labels[k][rows < 0].tolist())}.")
-        points = points[rows]
+        points = points[rows_for(axes, k, given.index, what)]
     if points.ndim not in (1, 2) or len(points) != axes.shape[k] or not points.size:
         raise InputError(f"{what} need {axes.shape[k]} rows; got shape {points.shape}.")
     return points.reshape(len(points), -1)
+
+
+def rows_for(axes: Axes, k: int, index: Any, what: str) -> Array:
+    """Where each level of axis k lies in a pandas index."""
+    import pandas as pd
+
+    from kronfit.data.labels import find_labels
+
+    if not index.is_unique:
+        raise InputError(f"{what} repeat {listed(index[index.duplicated()].tolist())}.")
+    rows = find_labels(pd.Index(axes.levels(k)), index)
+    if (rows < 0).any():
+        raise InputError(f"{what} lack {axes.spell(k, np.flatnonzero(rows < 0))}.")
+    return rows
 
 
 def on_levels(matrix: Any, axes: Axes, k: int, what: str) -> NamedFactor:

@@ -13,6 +13,7 @@ from kronfit.linalg.blas import along
 from kronfit.matrix.general.structures import on_levels, parameter_count, with_lags
 from kronfit.matrix.hypothesis import montecarlo
 from kronfit.matrix.hypothesis.batch_fit import drop_in_logdet, fit, one_structured
+from kronfit.matrix.hypothesis.gaps import completed
 from kronfit.matrix.hypothesis.montecarlo import Draw, MonteCarloTest, Simulation
 from kronfit.matrix.hypothesis.patterns import Pattern
 from kronfit.matrix.hypothesis.replicates import Replicates, read_data
@@ -36,6 +37,7 @@ NULLS = {
 }
 NORMAL = "independent normal samples with a separable covariance"
 REWEIGHTINGS = 4
+_FEW, _MANY_DF = 49, 200  # simulations that suffice, from these degrees of freedom
 
 
 def test_factor(
@@ -46,7 +48,7 @@ def test_factor(
     alternative: str = "unstructured",
     mean: Any = "free",
     method: str = "auto",
-    simulations: int = 999,
+    simulations: int | None = None,
     rng: Seed = 0,
     workers: int | None = None,
     sample: Any = None,
@@ -58,19 +60,23 @@ def test_factor(
     `axis` counts as in `Y` (1 for rows), or is a name. `null` is "identity", "diagonal", "cs",
     "ar1", or a matrix known up to scale. The p-value is the exact Monte Carlo one where the null
     law is free of parameters, and otherwise a parametric bootstrap; `method="chi2"` asks for the
-    large-sample one. `Y`, `mean`, `sample`, `axes` and `value` are as in `mle`.
+    large-sample one. There are 999 `simulations` by default, or 49 and a fitted chi-square law if
+    the samples are so large that this is as good. `Y`, `mean`, `sample`, `axes` and `value` are
+    as in `mle`.
     """
     one_of("method", method, ("auto", "chi2"))
-    check_simulations(simulations)
+    count = check_simulations(montecarlo.SIMULATIONS if simulations is None else simulations)
     data = read_data(Y, mean, sample, axes, value)
     at = data.axes.find(axis)
     described = NULLS.get(null) if isinstance(null, str) else "a multiple of the given matrix"
-    whitener = None
+    whitener, structure = None, null
     if not isinstance(null, str):
         whitener, null = _whitener(data, at, null, alternative), "identity"
     require_nested(null, alternative, data.shape[at])
     if "ar1" in (null, alternative):
         data = replace(data, axes=with_lags(data.axes, [at]))
+
+    data = completed(data, rng, {at + 1: structure})
 
     def plan(data: Replicates) -> Ratio:
         times = tuple(data.axes.lags[at].times) if at in data.axes.lags else ()
@@ -107,7 +113,13 @@ def test_factor(
     else:
         draw, how = ratio.fitted_null(data), "parametric bootstrap"
         assumptions = "independent samples with a separable covariance, normal up to a scale each"
-    law = test.null_law(Simulation(simulations, rng, workers), draw)
+    if simulations is None and ratio.is_large:
+        law = test.null_law(Simulation(_FEW, rng, workers), draw)
+        if np.isfinite(law).all():
+            how = f"{title}, chi-square law fitted to {how} draws"
+            figures = montecarlo.smoothed(observed, law)
+            return TestResult(**figures, method=how, assumptions=assumptions, **words)
+    law = test.null_law(Simulation(count, rng, workers), draw)
     return test.result(observed, law, method=f"{title}, {how}", assumptions=assumptions, **words)
 
 
@@ -160,6 +172,15 @@ class Ratio:
         """
         one_window = len(self.blocks.windows(self.axis)) == 1
         return self.null.kind in ("identity", "diagonal") or (self.null.kind == "cs" and one_window)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether simulation is slow, and the null law a sum of very many like terms."""
+        shape = self.blocks.shape
+        ample = self.dof * math.prod(shape) >= 2 * max(shape) ** 2
+        rows = min(self.dof, math.prod(shape)) if self.pivotal else self.dof
+        whole = self.blocks.whole and self.df >= _MANY_DF
+        return whole and ample and montecarlo.is_costly(rows, shape)
 
     def test(self) -> MonteCarloTest:
         return MonteCarloTest(self, self.blocks, self.dof)

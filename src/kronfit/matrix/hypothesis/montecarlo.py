@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc
+from scipy.special import chdtrc, stdtr
 
 from kronfit.arrays import Array, Seed
 from kronfit.errors import ConvergenceError
@@ -20,6 +20,8 @@ from kronfit.results import TestResult, check_simulations, monte_carlo_pvalue
 
 JOB = 2**20  # numbers drawn at once, for one task of a worker
 BATCH = 2**17  # numbers fitted at once, so that they stay in cache
+SIMULATIONS = 999
+_COSTLY = 2e7  # multiplications in one sweep over one simulated data set
 
 Draw = Callable[[int, np.random.Generator], Array]
 
@@ -30,6 +32,24 @@ def accuracy_for(simulations: int) -> float:
     It is a tenth or less of the Monte Carlo error of the law's 95% point.
     """
     return 0.15 / math.sqrt(max(simulations, 999))
+
+
+def is_costly(samples: int, shape: Shape) -> bool:
+    """Whether the usual number of simulations would take more than some seconds."""
+    return samples * math.prod(shape) * sum(shape) > _COSTLY
+
+
+def smoothed(observed: float, law: Array) -> dict[str, Any]:
+    """A result's figures from a few draws of a law that is nearly a multiple of chi-square.
+
+    Cube roots of those are normal (Wilson and Hilferty 1931), so a further one follows Student's t.
+    """
+    roots, count = np.cbrt(law), len(law)
+    t = (np.cbrt(observed) - roots.mean()) / (roots.std(ddof=1) * math.sqrt(1 + 1 / count))
+    t = float(np.clip(t, -1e6, 1e6))
+    error = math.exp(-t * t / 2) * math.sqrt((1 + t * t / 2) / (2 * math.pi * count))
+    pvalue = max(float(stdtr(count - 1, -t)), 1 / (SIMULATIONS + 1))
+    return {"statistic": observed, "pvalue": pvalue, "mc_error": error, "simulations": count}
 
 
 class Simulation(NamedTuple):

@@ -15,7 +15,7 @@ from kronfit.errors import InputError, TooLargeError
 from kronfit.limits import require_memory
 from kronfit.linalg.blas import matmul
 from kronfit.linalg.kronecker import Kronecker
-from kronfit.matrix.hypothesis import separability
+from kronfit.matrix.hypothesis import separability, signs
 from kronfit.matrix.hypothesis.factor import Ratio, require_nested
 from kronfit.matrix.hypothesis.montecarlo import (
     MonteCarloTest,
@@ -86,7 +86,7 @@ def power(
     """
     shape, n = checked_shape(shape), whole_number("n", n)
     one_of("test", test, ("factor", "separability", "square"))
-    one_of("method", method, separability.METHODS[:4] if test == "separability" else ("auto",))
+    one_of("method", method, separability.METHODS[:5] if test == "separability" else ("auto",))
     _fraction("level", level, 0.001)
     at = len(shape) - 1 if axis is None else whole_number("axis", axis) - 1
     if at >= len(shape):
@@ -104,8 +104,8 @@ def power(
         separability.require_axes(shape)
         method = separability.default_method(shape, dof) if method == "auto" else method
         name = f"separability, method {method!r}"
-        if method == "projection":
-            resampled = _projection_pvalue
+        if method in ("projection", "signs"):
+            resampled = _projection_pvalue if method == "projection" else _sign_pvalue
         else:
             exact = separability.exact_test(method, shape, n, dof)
     else:
@@ -148,9 +148,8 @@ def power(
 def samples_for_power(shape: Iterable[int], target: float = 0.8, **options: Any) -> Power:
     """The `power` at the smallest n found to reach `target`. It takes the options of `power`.
 
-    The search doubles n and then bisects, with the same seed at each n. The default test of
-    separability changes with n, and loses power where it does, so the search keeps to one side:
-    the answer is an n from which the default has the target power for good.
+    The search doubles n and then bisects, with the same seed at each n. For the default test of
+    separability it starts where that becomes the sign test.
     """
     shape = checked_shape(shape)
     _fraction("target", target, 0.01)
@@ -174,7 +173,7 @@ def samples_for_power(shape: Iterable[int], target: float = 0.8, **options: Any)
     low, high, limit = lost, lost + 2, MAX_N if exact else MAX_N_BOOTSTRAP
     if options.get("test") == "separability" and options.get("method", "auto") == "auto":
         separability.require_axes(shape)
-        high = lost + (separability.default_switch(shape) or 2)
+        high = lost + signs.signs_from(shape)
     while (best := enough(high)) is None:
         if high >= limit:
             raise TooLargeError(
@@ -256,6 +255,10 @@ def _factor_pvalue(ratio: Ratio, data: Replicates, simulation: Simulation) -> fl
     test = ratio.test()
     law = test.null_law(simulation, ratio.fitted_null(data))
     return test.pvalue(test.observe(data.contrasts()), law)[0]
+
+
+def _sign_pvalue(data: Replicates, simulation: Simulation) -> float:
+    return separability.sign_test(data, simulation).pvalue
 
 
 def _projection_pvalue(data: Replicates, simulation: Simulation) -> float:

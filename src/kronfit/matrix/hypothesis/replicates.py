@@ -19,7 +19,7 @@ from kronfit.matrix.existence.witness import Evidence, find_dependence
 from kronfit.matrix.hypothesis.subsets import Blocks, NoTestError
 from kronfit.matrix.samples.chunked import Axes, Samples
 from kronfit.matrix.samples.means import MeanDesign, design_for
-from kronfit.matrix.samples.residuals import Residuals, incomplete, residuals_of
+from kronfit.matrix.samples.residuals import Residuals, residuals_of
 from kronfit.matrix.samples.source import read_samples
 from kronfit.matrix.theory.verdict import Verdict
 from kronfit.text import option
@@ -27,7 +27,10 @@ from kronfit.text import option
 
 @dataclass(frozen=True)
 class Replicates:
-    """Complete samples in memory. `refuted` means that no law of the null could give them."""
+    """Samples in memory, to be completed if they have gaps.
+
+    `refuted` means that no law of the null could give them.
+    """
 
     values: Array
     axes: Axes
@@ -157,20 +160,18 @@ def read_data(
     design = design_for(mean, samples)
     if design.tied:
         raise InputError(
-            "With a mean that is constant along an axis the null law depends on the covariance, "
+            "With a mean that is shared between cells the null law depends on the covariance, "
             f"so the tests do not take one. {option('mean', 'free')} is valid, and costs one "
             "sample."
         )
     size = math.prod(samples.values.shape)
     require_memory(64.0 * size, "A test on these samples", "Test a subset of the samples.")
     data = Replicates(in_memory(samples.values), samples.axes, design)
-    if np.isnan(data.values).any():
-        raise incomplete(samples, "a test")
     if data.dof < 1:
         raise NoTestError(
             f"The mean uses up all {data.n} of the samples, so nothing is left to test. For one "
             "square matrix of mean zero, use kf.test_square."
         )
-    if not data.residuals.any():
+    if not np.isnan(data.values).any() and not data.residuals.any():
         raise NoTestError("The samples do not vary about their mean, so there is nothing to test.")
     return data

@@ -12,10 +12,18 @@ from kronfit.arguments import one_of, whole_number
 from kronfit.arrays import Array, Seed
 from kronfit.errors import InputError
 from kronfit.matrix.general.structures import parameter_count
-from kronfit.matrix.hypothesis import projection
+from kronfit.matrix.hypothesis import projection, signs
 from kronfit.matrix.hypothesis.batch_fit import fit
 from kronfit.matrix.hypothesis.departure import TERMS, Departure, measure
-from kronfit.matrix.hypothesis.montecarlo import MonteCarloTest, Simulation, chi_square, compress
+from kronfit.matrix.hypothesis.gaps import completed
+from kronfit.matrix.hypothesis.montecarlo import (
+    SIMULATIONS,
+    MonteCarloTest,
+    Simulation,
+    chi_square,
+    compress,
+    is_costly,
+)
 from kronfit.matrix.hypothesis.patterns import UNSTRUCTURED
 from kronfit.matrix.hypothesis.replicates import Replicates, read_data
 from kronfit.matrix.hypothesis.subsets import Blocks, NoTestError, Shape, largest_blocks
@@ -23,7 +31,7 @@ from kronfit.matrix.theory.thresholds import by
 from kronfit.results import TestResult, check_simulations
 from kronfit.text import option
 
-METHODS = ("auto", "lrt", "core", "projection", "lrt-chi2", "projection-chi2")
+METHODS = ("auto", "signs", "lrt", "core", "projection", "lrt-chi2", "projection-chi2")
 NULL = "the covariance is separable"
 LARGE_N = "many independent normal samples{}; otherwise it rejects far too often"
 NORMAL = "independent normal samples; with heavy tails it rejects far too often"
@@ -32,10 +40,11 @@ TITLES = {
     "core": "Core-spectrum test of separability",
     "projection": "Studentised projection test of separability",
 }
-# The residual degrees of freedom from which the bootstrap runs, and is the default. One projection
-# alone needs more. benchmarks/test_sizes.py measures the size at both, and the power below.
+# The residual degrees of freedom from which the bootstrap runs. One projection alone needs more.
+# benchmarks/test_sizes.py measures the size at both, and the power below.
 BOOTSTRAP_FROM = 24
 SINGLE_PROJECTION_FROM = 199
+_FEWER = 199  # simulations of the sign test, where each is costly
 
 
 def test_separability(
@@ -44,7 +53,7 @@ def test_separability(
     method: str = "auto",
     components: int | Sequence[int] | None = None,
     mean: Any = "free",
-    simulations: int = 999,
+    simulations: int | None = None,
     rng: Seed = 0,
     workers: int | None = None,
     sample: Any = None,
@@ -53,16 +62,20 @@ def test_separability(
 ) -> TestResult:
     """Test that the covariance of the samples is a Kronecker product.
 
-    The default is the projection test, which survives heavy tails, from 25 samples (with a free
-    mean). Below that it is an exact test for normal data: "lrt" if there are more samples than
-    cells, and otherwise "core". `components` sets how many leading eigenvectors of each axis the
-    projection test uses. `details` holds the size of the departure, as `separability_departure`
+    The default is the spatial-sign test, which survives heavy tails, from 9 samples or twice as
+    many as the MLE needs. Below that it is an exact test for normal data: "lrt" if there are more
+    samples than cells, and otherwise "core". `components` sets how many leading eigenvectors of
+    each axis the projection test uses. There are 999 `simulations` by default, or 199 for the sign
+    test on large samples. `details` holds the size of the departure, as `separability_departure`
     gives it. `Y`, `mean`, `sample`, `axes` and `value` are as in `mle`.
     """
     one_of("method", method, METHODS)
-    simulation = Simulation(check_simulations(simulations), rng, workers)
+    simulation = Simulation(
+        check_simulations(SIMULATIONS if simulations is None else simulations), rng, workers
+    )
     data = read_data(Y, mean, sample, axes, value)
     require_axes(data.shape)
+    data = completed(data, rng)
     if components is not None and method == "auto":
         method = "projection"
     if method == "auto":
@@ -73,9 +86,15 @@ def test_separability(
         raise InputError(
             f"{option('components')} belongs to the projection test, not to {method!r}."
         )
+    elif method == "signs":
+        if simulations is None and is_costly(
+            signs.simulated_samples(data.dof, data.shape), data.shape
+        ):
+            simulation = simulation._replace(size=_FEWER)
+        result = sign_test(data, simulation)
     else:
         result = _normal_test(data, method, simulation)
-    departure = measure(data.contrasts())
+    departure = measure(data.standardise(data.contrasts()))
     return replace(
         result,
         notes=(*result.notes, str(departure)),
@@ -90,16 +109,18 @@ def separability_departure(
     Y: Any,
     *,
     terms: int = TERMS,
+    standardise: bool = True,
     mean: Any = "free",
     sample: Any = None,
     axes: Any = None,
     value: Any = None,
 ) -> Departure:
     """The share of the sample covariance that the nearest Kronecker product, and each further
-    term, explains. It needs no MLE, and depends on the units of the rows and columns."""
+    term, explains. It needs no MLE. Without `standardise` it depends on the levels' units."""
     data = read_data(Y, mean, sample, axes, value)
     require_axes(data.shape)
-    return measure(data.contrasts(), whole_number("terms", terms))
+    samples = data.standardise(data.contrasts()) if standardise else data.contrasts()
+    return measure(samples, whole_number("terms", terms))
 
 
 def require_axes(shape: Shape) -> None:
@@ -111,16 +132,30 @@ def require_axes(shape: Shape) -> None:
 
 
 def default_method(shape: Shape, dof: int) -> str:
-    if dof >= (default_switch(shape) or math.inf):
-        return "projection"
+    if dof >= signs.signs_from(shape):
+        return "signs"
     return "lrt" if dof >= math.prod(shape) else "core"
 
 
-def default_switch(shape: Shape) -> int | None:
-    """The residual degrees of freedom from which the default is the projection test, if ever."""
-    if len(shape) > projection.MAX_AXES:
-        return None
-    return bootstrap_from(projection.checked_components(None, shape))
+def sign_test(data: Replicates, simulation: Simulation) -> TestResult:
+    if data.dof < (least := signs.signs_from(data.shape)):
+        raise NoTestError(
+            f"For {by(data.shape)} the sign test needs {least} residual degrees of freedom, and "
+            f"there are {data.dof}. Leave out {option('method')} to get a test for normal data."
+        )
+    data = data.screened(lambda data: Blocks(data.shape, data.shape))
+    if min(data.shape) < 2:
+        raise NoTestError(f"Only {by(data.shape)} levels are usable, so there is nothing to test.")
+    samples = signs.independent(data)
+    observed, trends = signs.observe(samples)
+    return TestResult.from_simulations(
+        observed,
+        signs.null_law(len(samples), trends, simulation),
+        method="Spatial-sign test of separability, Monte Carlo",
+        null=NULL,
+        assumptions="independent samples, each elliptical with any tails",
+        notes=data.notes,
+    )
 
 
 def bootstrap_from(components: Shape) -> int:
@@ -131,14 +166,14 @@ def projection_test(
     data: Replicates, method: str, components: Any, simulation: Simulation
 ) -> TestResult:
     counts = projection.checked_components(components, data.shape)
-    words: dict[str, Any] = {"null": NULL, "details": {"components": counts}}
+    words: dict[str, Any] = {"null": NULL, "details": {"components": counts}, "notes": data.notes}
     title = f"{TITLES['projection']} ({by(counts)} components)"
     residuals, balanced = projection.thin(data.residuals, counts), method == "projection"
     observed = float(projection.statistic(residuals[None], counts, balanced=balanced)[0])
     if math.isnan(observed):
         residuals = projection.thin(data.standardise(data.residuals), counts)
         observed = projection.observe(residuals, counts, balanced)
-        words["notes"] = ("A few levels held all the variance, so the levels were standardised.",)
+        words["notes"] += ("A few levels held all the variance, so the levels were standardised.",)
     if method == "projection-chi2":
         needs = LARGE_N.format(", and factors with well separated leading eigenvalues")
         return chi_square(observed, math.prod(counts), title, assumptions=needs, **words)

@@ -66,7 +66,7 @@ def contrast(
     if fit.mean_model not in ("free", "groups", "regression"):
         raise InputError("A contrast needs a mean that is free in each cell, or has terms.")
     if fit.fitted is None:
-        raise InputError("A contrast needs the samples, and a saved estimate has none. Fit again.")
+        raise InputError("A contrast needs the samples, which this estimate lacks. Fit again.")
     design, values = fit.fitted.design, fit.fitted.samples.values
     require_memory(80 * values.size, "A contrast", "Use fewer cells.")
     X, y = design.rows(0, fit.n), in_memory(values, float).reshape(fit.n, -1)

@@ -1,7 +1,7 @@
 """A fitted Kronecker covariance, and what can be done with it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf, prod
 from os import PathLike
@@ -199,11 +199,13 @@ class Estimate(EstimateRecord):
 
         return comparison(names, fits)
 
+    def without_samples(self) -> "Estimate":
+        """The estimate with all its standard errors worked out, and no hold on the samples."""
+        return replace(self, figures=every_figure(self), fitted=None)
+
     def __getstate__(self) -> dict[str, Any]:
         """A pickle leaves out samples that were too many to copy."""
-        if self.fitted is None or not self.fitted.borrowed:
-            return vars(self)
-        return {**vars(self), "figures": every_figure(self), "fitted": None}
+        return vars(self.without_samples() if self.fitted and self.fitted.borrowed else self)
 
     def __repr__(self) -> str:
         shape = " x ".join(map(str, self.shape))

@@ -16,6 +16,7 @@ from kronfit.matrix.general.structures import FREE_VARIANCES
 from kronfit.matrix.results.record import EstimateRecord
 
 _BATCH_ENTRIES = 1 << 17
+_LEAST_LEFT = 0.05  # of the information; at the threshold itself an expansion has no meaning
 
 
 def batches(count: int, m: int) -> list[slice]:
@@ -31,6 +32,18 @@ def share_left(fit: EstimateRecord, k: int) -> float:
     others = sum(fit.parameter_counts) - fit.parameter_counts[k]
     spare = fit.entries - fit.mean_parameters
     return 1 - 2 * others / spare if spare > 2 * others else nan
+
+
+def bias(fit: EstimateRecord) -> float:
+    """The expected ratio of the overall variance to the truth, to second order.
+
+    The divisor n lowers it. The errors of two factors, each fitted to the other's, raise it.
+    """
+    if (spare := fit.entries - fit.mean_parameters) <= 0:
+        return nan
+    used = 2 * np.array(fit.parameter_counts) * fit.corrected / spare
+    pairs = (used.sum() ** 2 - used @ used) / 2
+    return spare / fit.entries * (1 + pairs / max(1 - used.sum(), _LEAST_LEFT))
 
 
 def shares_seen(fit: EstimateRecord, k: int) -> Array:

@@ -15,7 +15,7 @@ from kronfit.errors import InputError
 from kronfit.matrix.general.parametric import FactorParameter
 from kronfit.matrix.general.structures import FREE_VARIANCES
 from kronfit.matrix.results.figures import figure
-from kronfit.matrix.results.information import correlations_of, factor_matrix
+from kronfit.matrix.results.information import bias, correlations_of, factor_matrix
 from kronfit.matrix.results.record import EstimateRecord
 
 
@@ -40,9 +40,9 @@ def overall_variance(fit: EstimateRecord) -> tuple[str, float, float]:
 
 
 def unbiased_variance(fit: EstimateRecord, level: float) -> tuple[float, float, float]:
-    """The MLE divides by n. This divides by the degrees of freedom, and comes with an interval."""
+    """The overall variance less its bias, with an interval."""
     _, value, log_se = overall_variance(fit)
-    value *= fit.n / fit.residual_df if fit.residual_df > 0 else nan
+    value /= bias(fit)
     return value, *_around(value, log_se, _quantile(fit, level))
 
 
@@ -54,8 +54,8 @@ def parameters(fit: EstimateRecord, level: float) -> pd.DataFrame:
 
     name, value, log_se = overall_variance(fit)
     _, lower, upper = unbiased_variance(fit, level)
-    # With many cells the bias is far larger than the standard error.
-    lower = min(lower, value) if fit.corrected else lower
+    if fit.corrected:  # with many cells the bias is far larger than the standard error
+        lower, upper = min(lower, value), max(upper, value)
     rows: list[tuple[object, ...]] = [("overall", name, value, value * log_se, lower, upper)]
     if fit.df_variance:
         log_se = nan if fit.errors == "none" else fit.df_variance**0.5

@@ -135,7 +135,7 @@ def pairs(fit: EstimateRecord, k: int, partial: bool) -> Array:
     gain = _gain(fit, k)
     if partial:  # these scores are residuals of each level on all the others, which overfit
         spare = 1 - fit.rank[k] ** 2 / (fit.residual_df * prod(fit.rank))
-        gain /= spare if spare > 0 else nan
+        gain /= spare**0.5 if spare > 0 else nan
     return _add_up(fit, squares)[0] * gain**2 / (_divisor(fit) * information.shares_seen(fit, k))
 
 

@@ -32,9 +32,9 @@ def summary(fit: EstimateRecord, table: Any) -> str:
     if len(shown) < len(table):
         lines.append("The rows for longer axes are in `params`.")
     notes, (unbiased, lower, upper) = [*fit.notes], unbiased_variance(fit, 0.95)
-    if lower > table.estimate[0]:
+    if lower > table.estimate[0] or upper < table.estimate[0]:
         notes.append(
-            f"The MLE divides by n, so its {table.parameter[0]} is too small. Corrected, it is "
+            f"The MLE of the {table.parameter[0]} is biased at this n. Corrected, it is "
             f"{unbiased:.5g}, with the interval {lower:.5g} to {upper:.5g}."
         )
     return "\n".join([*lines, *(f"Note: {note}" for note in notes)])

@@ -99,14 +99,20 @@ class Regression:
     def rank(self) -> int:
         return self.design(None).rank
 
-    def design(self, samples: Samples | None) -> MeanDesign:
+    @property
+    def _columns(self) -> Any:
         given = [self.covariates] if isinstance(self.covariates, str) else self.covariates
-        names = getattr(given, "columns", None)
-        if isinstance(given, list | tuple) and given and all(isinstance(x, str) for x in given):
-            names, given = given, np.column_stack([_named(samples, name) for name in given])
-        else:
-            _refuse_unaligned(samples)
-        X = covariate_rows(given)
+        named = isinstance(given, list | tuple) and all(isinstance(x, str) for x in given)
+        return given if named else None
+
+    def values(self, samples: Samples | None) -> Array:
+        if self._columns:
+            return covariate_rows(np.column_stack([_named(samples, x) for x in self._columns]))
+        _refuse_unaligned(samples)
+        return covariate_rows(self.covariates)
+
+    def design(self, samples: Samples | None) -> MeanDesign:
+        X, names = self.values(samples), self._columns or getattr(self.covariates, "columns", None)
         n, q = X.shape
         names = [f"x{j + 1}" for j in range(q)] if names is None else list(map(str, names))
         # Standard columns make the rank, and so the verdict, independent of their units.
@@ -137,15 +143,16 @@ class Groups:
     def rank(self) -> int:
         return self.design(None).rank
 
+    def values(self, samples: Samples | None) -> Any:
+        if isinstance(self.labels, str):
+            return _named(samples, self.labels)
+        _refuse_unaligned(samples)
+        return self.labels
+
     def design(self, samples: Samples | None) -> MeanDesign:
         from kronfit.matrix.samples.labelled import coded_groups
 
-        if isinstance(self.labels, str):
-            labels = _named(samples, self.labels)
-        else:
-            _refuse_unaligned(samples)
-            labels = self.labels
-        codes, levels = coded_groups(labels, "Groups")
+        codes, levels = coded_groups(self.values(samples), "Groups")
         require_memory(8 * len(codes) * len(levels), "The design of the groups", "Use fewer.")
         weights = np.sqrt(len(codes) / np.bincount(codes))
         basis = (codes[:, None] == np.arange(len(levels))) * weights

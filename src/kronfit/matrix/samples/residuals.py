@@ -280,11 +280,11 @@ def _rotated(samples: Samples, design: MeanDesign, coefficients: Array, lost: in
 def residuals_of(samples: Samples, design: MeanDesign, purpose: str) -> Residuals:
     coefficients = least_squares(samples, design)
     if coefficients is None:
-        raise incomplete(samples, purpose)
+        raise _incomplete(samples, purpose)
     return Residuals(samples, design, coefficients)
 
 
-def incomplete(samples: Samples, purpose: str) -> InputError:
+def _incomplete(samples: Samples, purpose: str) -> InputError:
     first = _place(samples, *samples.add_up(_first_gap)[0][0])
     return InputError(
         f"Y has missing entries, and {purpose} needs complete samples. The first is {first}."

@@ -2,14 +2,19 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from math import prod
+from itertools import product
+from math import pi, prod
 from typing import Any
 
+from kronfit.errors import InputError, TooLargeError
 from kronfit.matrix.theory import thresholds
 from kronfit.matrix.theory.verdict import Verdict
 
 Runs = tuple[tuple[int, int], ...]
-_RUNS_SHOWN = 12
+_RUNS_SHOWN, _TABLE_UP_TO = 12, 300
+# Every data-dependent shape castles to a pair of 2 x 2 matrices. Their MLE is unique if their
+# pencil has no real eigenvalue, which has this chance (Edelman, Kostlan and Shub 1994).
+_NO_REAL_EIGENVALUES = 1 - pi / 4
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,10 @@ class Lengths:
 
 @dataclass(frozen=True)
 class Plan:
-    """`bounded`, `exists`, `unique` and `steps_defined` are the smallest n for each."""
+    """`bounded`, `exists`, `unique` and `steps_defined` are the smallest n for each.
+
+    `probability` is the chance of a unique MLE at this n, for normal samples.
+    """
 
     shape: tuple[int, ...]
     mean_rank: int
@@ -34,6 +42,7 @@ class Plan:
     n: int | None = None
     verdict: Verdict | None = None
     lengths: tuple[Lengths, ...] = ()
+    probability: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -54,6 +63,8 @@ class Plan:
             )
         if self.verdict is not None:
             lines.append(f"With n = {self.n}: {self.verdict} ({self.verdict.meaning}).")
+        if self.verdict is Verdict.DATA_DEPENDENT:
+            lines.append(f"  chance that it is unique: 1 - pi/4 = {self.probability:.4f}")
         for lengths in self.lengths:
             noun = f"length of axis {lengths.axis}"
             if len(self.shape) == 2:
@@ -107,4 +118,21 @@ def plan(shape: Iterable[int], n: int | None = None, mean: Any = "free") -> Plan
         return Plan(lengths, lost, *sizes)
     verdict = thresholds.generic_verdict(lengths, n, lost)
     workable = tuple(_workable(lengths, k, max(int(n) - lost, 0)) for k in range(len(lengths)))
-    return Plan(lengths, lost, *sizes, int(n), verdict, workable)
+    chance = (
+        _NO_REAL_EIGENVALUES if verdict is Verdict.DATA_DEPENDENT else verdict is Verdict.UNIQUE
+    )
+    return Plan(lengths, lost, *sizes, int(n), verdict, workable, float(chance))
+
+
+def threshold_table(shape: Iterable[int], mean: Any = "free") -> list[dict[str, int]]:
+    """The sample sizes for every matrix shape up to this one."""
+    lengths, lost = thresholds.checked_shape(shape), thresholds.samples_lost(mean)
+    if len(lengths) != 2:
+        raise InputError("The table is for matrices: give the most rows and the most columns.")
+    if max(lengths) > _TABLE_UP_TO:
+        raise TooLargeError(f"The table goes up to {_TABLE_UP_TO} rows and columns.")
+    shapes = product(*(range(min(2, m), m + 1) for m in lengths))
+    return [
+        {"rows": a, "columns": b, **thresholds.sample_size((a, b), lost)._asdict()}
+        for a, b in shapes
+    ]
