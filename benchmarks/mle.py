@@ -19,7 +19,7 @@ import kronfit as kf
 SHARED = Path(os.environ.get("KRONFIT_SHARED", Path(__file__).resolve().parents[2] / "shared"))
 # (n, m1, m2), the mean, and how many times faster than the peer kronfit is to be.
 CASES = [
-    ((1000, 16, 16), "free", 1),
+    ((1000, 16, 16), "free", 1.5),
     ((120, 64, 256), "free", 2),
     ((20, 500, 300), "free", 2),
     ((100_000, 8, 12), "free", 2),
@@ -27,6 +27,7 @@ CASES = [
     ((3, 60, 25), "zero", 2),
     ((2, 100, 99), "zero", 100),
 ]
+THREADED_CASE = (110, 60, 240), 2
 MEMORY_CASES = [(100_000, 8, 12), (120, 64, 256), (4000, 64, 256)]
 
 
@@ -73,6 +74,13 @@ def main():
                 f"| {residual(Y, mean, fit):.0e} |",
                 flush=True,
             )
+    size, target = THREADED_CASE
+    Y = simulate(size)
+    (ours, theirs), _ = race([partial(kf.mle, Y), partial(flipflop, Y)])
+    print(
+        f"| {', '.join(map(str, size))}, default threads | {ours:.4f} | {theirs:.4f} "
+        f"| {theirs / ours:.1f} | {target} | | |"
+    )
     print("\n| n, m1, m2 | peak, data included (MB) | data (MB) | ratio | target |")
     print("| --- | --- | --- | --- | --- |")
     for size in MEMORY_CASES:

@@ -49,7 +49,7 @@ def product(rho, shape):
 
 @dataclass(frozen=True)
 class Case:
-    """`kind` sets the bounds: "exact", "bonferroni", "bootstrap", or "shown" for none."""
+    """`kind` sets the bounds: "exact", "any tails", "bonferroni", "bootstrap", or "shown"."""
 
     name: str
     kind: str
@@ -95,6 +95,10 @@ def projection_bootstrap(components, Y, rng):
     return monte_carlo_pvalue(projection.observe(data.residuals, counts), law)[0]
 
 
+def public(function, gaps, Y, rng):
+    return function(np.where(rng.random(Y.shape) < gaps, np.nan, Y), simulations=39, rng=rng).pvalue
+
+
 def factor(null, kind, n, shape, note="", rho=0.5, alternative="unstructured"):
     size, others = shape[-1], product(0.8, shape[:-1])
     factors = {
@@ -108,6 +112,9 @@ def factor(null, kind, n, shape, note="", rho=0.5, alternative="unstructured"):
     test = Exact(ratio.test(), ratio.df if kind == "shown" else None)
     if not ratio.pivotal:
         test = partial(one_by_one, partial(factor_bootstrap, null))
+    if "missing" in note:
+        function = partial(kf.test_factor, axis=len(shape), null=null)
+        test = partial(one_by_one, partial(public, function, 0.1))
     covariances = np.kron(others, factors[null]), np.kron(others, truth)
     return Case(f"factor: {null}{note}", kind, n, shape, test, *covariances, f"{against} {rho}")
 
@@ -123,6 +130,8 @@ def separability(name, kind, n, shape, rho=0.7, against="noise", df=None):
     method = name.split(",")[0]
     if method in ("lrt", "core"):
         test = Exact(exact_test(method, shape, n, n - 1), df)
+    elif method == "default":
+        test = partial(one_by_one, partial(public, kf.test_separability, 0.1 * ("missing" in name)))
     else:
         test = partial(one_by_one, partial(projection_bootstrap, 1 if "one" in method else None))
     if against == "noise":
@@ -146,8 +155,18 @@ def cases():
         factor("diagonal", "exact", 3, (4, 11), ", column subsets", 0.7),
         factor("diagonal", "bonferroni", 3, (20, 5), ", row subsets", 0.7),
         factor("identity", "shown", 5, small, ", chi-square"),
+        factor("diagonal", "exact", 20, small, ", 10% missing", 0.25),
         square(False, 10),
         square(True, 10),
+        separability("default", "any tails", 10, small),
+        separability("default", "any tails", 25, small),
+        separability("default", "any tails", 60, (5, 4), 0),
+        separability("default", "any tails", 25, (20, 3), (0, 0.7)),
+        separability("default", "any tails", 25, (12, 10), 0.95),
+        separability("default", "any tails", 25, (4, 3, 3)),
+        separability("default", "any tails", 30, (2, 2)),
+        separability("default", "any tails", 50, small, against="opposite"),
+        separability("default, 10% missing", "any tails", 40, small),
         separability("lrt", "exact", 16, (4, 3)),
         separability("lrt, chi-square", "shown", 16, (4, 3), df=63),
         separability("core", "exact", 10, small),
@@ -189,16 +208,16 @@ def main(datasets=1000, workers=1, only=""):
     print("| Test | n | Shape | Size, normal | Size, t(6) | Power | Against | Bounds |")
     print("| --- | --- | --- | --- | --- | --- | --- | --- |")
     for case in (case for case in cases() if only in case.name):
-        bootstrap = case.kind == "bootstrap"
+        both = case.kind in ("bootstrap", "any tails")
         normal = rate(case, case.null, False, datasets, workers)
         heavy = rate(case, case.null, True, datasets, workers)
         count = datasets if isinstance(case.test, Exact) else datasets // 4
         power = rate(case, case.truth, False, count, workers)
-        low, high = (LEVEL - slack if case.kind == "exact" else 0), LEVEL + slack
+        low, high = (LEVEL - slack if case.kind in ("exact", "any tails") else 0), LEVEL + slack
         bounds = ""
         if case.kind != "shown":
-            ok = low <= normal <= high and (heavy <= high or not bootstrap)
-            bounds = f"{100 * low:.0f}-{high:.0%}" + ", both" * bootstrap + ", MISSED" * (not ok)
+            ok = low <= normal <= high and (low <= heavy <= high or not both)
+            bounds = f"{100 * low:.0f}-{high:.0%}" + ", both" * both + ", MISSED" * (not ok)
             passed &= ok
         shape = " x ".join(map(str, case.shape))
         # One matrix has one scale, so its t(6) form is normal.

@@ -5,12 +5,12 @@ fold it, which lets transformers come earlier in a pipeline. NaN or a mask marks
 """
 
 from dataclasses import KW_ONLY, dataclass
-from math import inf, prod
+from math import exp, inf, log, prod
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import scipy.linalg
-from scipy.optimize import minimize
+from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
 
 from kronfit.arrays import Array
@@ -129,37 +129,31 @@ class KroneckerCovariance(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Ba
 
 
 class _Calibration(NamedTuple):
-    """The log odds of the classes are `slope` times the log densities, plus `offsets`."""
-
     loss: float
-    slope: float
-    offsets: Array
+    temperature: float
 
 
-def _calibrated(densities: Array, codes: Array, priors: Array) -> _Calibration:
-    """Logistic regression on held-out log densities, with the softened targets of Platt (1999)."""
-    densities = densities - densities.max(axis=1, keepdims=True)
-    size = float(np.median(-densities.min(axis=1))) or 1.0
+def _calibrated(scores: Array, codes: Array, priors: Array) -> _Calibration:
+    """The divisor of held-out log odds that has the least log loss (Guo et al. 2017).
+
+    The targets are softened as by Platt (1999), so that classes with no errors leave it above 0.
+    """
     counts, classes = np.bincount(codes), len(priors)
-    targets = (np.eye(classes)[codes] * counts + 1 / classes * 2) / (counts[codes, None] + 2)
+    targets = (np.eye(classes)[codes] * counts + 2 / classes) / (counts[codes, None] + 2)
     targets *= (priors / counts)[codes, None]
 
-    def loss(x: Array) -> tuple[float, Array]:
-        logs = log_softmax(x[0] * densities / size + x[1:] + np.log(priors), axis=1)
-        excess = np.exp(logs) * targets.sum(axis=1, keepdims=True) - targets
-        gradient = np.r_[(excess * densities).sum() / size, excess.sum(axis=0)]
-        return -float((targets * logs).sum()), gradient
+    def loss(log_temperature: float) -> float:
+        return -float((targets * log_softmax(scores / exp(log_temperature), axis=1)).sum())
 
-    bounds: Any = [(1e-6, None)] + [(None, None)] * classes
-    best = minimize(loss, np.r_[1.0, np.zeros(classes)], jac=True, bounds=bounds, tol=1e-12)
-    return _Calibration(float(best.fun), float(best.x[0]) / size, best.x[1:])
+    best = minimize_scalar(loss, bounds=(-1.0, log(np.ptp(scores, axis=1).max() + 1) + 5))
+    return _Calibration(float(best.fun), exp(best.x))
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class _Discriminant(ClassifierMixin, _Base):
     """With `shrinkage="auto"`, the weight is the one of least log loss in cross-validation.
 
-    With `calibrate`, the log densities are tempered to suit the samples that were held out.
+    With `calibrate`, the log odds are divided by the temperature that suits held-out samples.
     """
 
     shrinkage: float | str | None = "auto"
@@ -185,12 +179,13 @@ class _Discriminant(ClassifierMixin, _Base):
         if tuned or self.calibrate:
             tried = [(self._held_out(Y, codes, w), w) for w in (_WEIGHTS if tuned else [shrinkage])]
             usable = [(found, weight) for found, weight in tried if found is not None]
-            fallback = None, _UNTUNED if tuned else shrinkage
-            best, shrinkage = min(usable, key=lambda pair: pair[0].loss) if usable else fallback
+            if usable:
+                best, shrinkage = min(usable, key=lambda pair: pair[0].loss)
+            elif tuned:
+                shrinkage = _UNTUNED
         estimates = self._fit_classes(Y, codes, shrinkage, TOLERANCE)
-        self.shrinkage_, self.temperature_, self._offsets = shrinkage, 1.0, np.log(self.priors_)
-        if self.calibrate and best is not None:
-            self.temperature_, self._offsets = 1 / best.slope, self._offsets + best.offsets
+        self.shrinkage_ = shrinkage
+        self.temperature_ = best.temperature if self.calibrate and best is not None else 1.0
         self._estimates = [estimate.without_samples() for estimate in estimates]
         self._publish()
         return self
@@ -210,7 +205,7 @@ class _Discriminant(ClassifierMixin, _Base):
             unknown = sum(np.isnan(e.coefficients).sum(axis=0) for e in estimates)
             held = np.where(np.reshape(unknown, Y.shape[1:]), np.nan, Y[out])
             densities[out] = self._densities(estimates, held)
-        return _calibrated(densities, codes, self.priors_)
+        return _calibrated(densities + np.log(self.priors_), codes, self.priors_)
 
     def _fit_classes(self, Y: Array, codes: Array, shrinkage: Any, tol: float) -> list[Estimate]:
         raise NotImplementedError
@@ -224,7 +219,7 @@ class _Discriminant(ClassifierMixin, _Base):
     def predict_log_proba(self, X: Any) -> Array:
         Y = self._new(X)
         densities = self._densities(self._estimates, Y)
-        return log_softmax(densities / self.temperature_ + self._offsets, axis=1)
+        return log_softmax((densities + np.log(self.priors_)) / self.temperature_, axis=1)
 
     def predict_proba(self, X: Any) -> Array:
         return np.exp(self.predict_log_proba(X))
@@ -268,8 +263,7 @@ class KroneckerLDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Discrimin
             back = [a.T for a in Density.of(fit.roots, fit.scale).whiteners]
             slopes = unfold.each_along(back, white.reshape(fit.mean.shape)).reshape(white.shape)
             levels = -slopes @ (self.priors_ @ fit.coefficients) - unfold.row_squares(white) / 2
-            table = np.column_stack([slopes, levels]) / self.temperature_
-            table[:, -1] += self._offsets
+            table = np.column_stack([slopes, levels + np.log(self.priors_)]) / self.temperature_
             table = np.diff(table, axis=0) if len(table) == 2 else table
             self.coef_, self.intercept_ = table[:, :-1], table[:, -1]
 

@@ -1,6 +1,6 @@
 """Choosing the weight of the penalty by cross-validation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from math import inf
@@ -11,18 +11,22 @@ import numpy as np
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
+from kronfit.linalg import unfold
+from kronfit.linalg.blas import outer
 from kronfit.linalg.masked import in_memory
 from kronfit.matrix.general.ascent import ascend
-from kronfit.matrix.general.fitting import Problem, start
+from kronfit.matrix.general.fitting import Problem, start, target_of
 from kronfit.matrix.general.likelihood import Density
 from kronfit.matrix.general.structures import FactorModel
 from kronfit.matrix.samples.chunked import Axes, Samples
 from kronfit.matrix.samples.means import MeanDesign
+from kronfit.matrix.samples.whitened import Whitened, laid_out
 from kronfit.text import option
 
 WEIGHTS = (1.0, 0.85, 0.7, 0.5, 0.35, 0.2, 0.1, 0.05, 0.02, 0.01, 3e-3, 1e-3, 1e-4, 1e-5, 1e-6)
 FOLDS = 5
 _CELLS_HELD_OUT = 200
+_SWEEPS, _SETTLED = 100, 1e-3  # the change of the log-determinant per cell at which sweeps stop
 
 
 def _independent_residuals(data: Problem, df: float) -> Array:
@@ -32,6 +36,33 @@ def _independent_residuals(data: Problem, df: float) -> Array:
     # A rotation would mix the gaps or the outliers into all samples.
     flat = in_memory(samples.values, float).reshape(samples.n, -1)
     return design.subtract(flat, 0, data.coefficients)
+
+
+def _by_ascent(data: Problem, df: float) -> Iterator[list[Array]]:
+    """The whiteners for each weight in turn, each started from the last."""
+    model, point = start(data, df, WEIGHTS[0])
+    for weight in WEIGHTS:
+        point = ascend(replace(model, weight=weight), point, 1e-3 * weight**0.5, 200).point
+        yield point.whiteners
+
+
+def _by_sweeps(data: Problem) -> Iterator[list[Array]]:
+    """The same for complete normal samples, by flip-flop on the blend, in single precision."""
+    scales, shape = [variances**-0.5 for variances in target_of(data)], data.variances.shape
+    standard = laid_out(data.samples.values * outer(scales)).astype(np.float32)
+    white, traces = Whitened([standard], shape, data.samples.n, 0.0), np.ones(len(shape))
+    for weight in WEIGHTS:
+        for _ in range(_SWEEPS):
+            before = white.objective()
+            for k in range(len(shape)):
+                (blend,) = white.half_grams([k])
+                blend *= 1 - weight
+                share = weight * float(np.prod(np.delete(traces, k)))
+                white.whiten(k, blend + share * unfold.half_gram(white.whiteners[k], 0))
+                traces[k] = unfold.norm(white.whiteners[k]) ** 2 / shape[k]
+            if abs(white.objective() - before) < _SETTLED:
+                break
+        yield [a * scale for a, scale in zip(white.whiteners, scales, strict=True)]
 
 
 def _scores(
@@ -48,10 +79,9 @@ def _scores(
     scores = np.full(len(WEIGHTS), -inf)
     if not data.variances.any():
         return np.zeros(len(WEIGHTS))
-    model, point = start(data, df, WEIGHTS[0])
-    for i, weight in enumerate(WEIGHTS):
-        point = ascend(replace(model, weight=weight), point, 1e-3 * weight**0.5, 200).point
-        law = Density(point.whiteners, df)
+    plain = {*data.structure} == {"unstructured"} and data.observed is None and df == inf
+    for i, whiteners in enumerate(_by_sweeps(data) if plain else _by_ascent(data, df)):
+        law = Density(whiteners, df)
         scores[i] = law.terms(test.copy()).logpdf.sum()
         if known is not None:
             scores[i] -= law.terms(known.copy()).logpdf.sum()

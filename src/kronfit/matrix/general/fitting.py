@@ -129,13 +129,18 @@ def dependence_at_rounding(data: Problem, state: Ascent) -> Evidence | None:
     return found if left.max() < 2 * FINE_ROUNDING else None
 
 
-def start(data: Problem, df: float, weight: float) -> tuple[GeneralModel, Iterate]:
-    variances, axes, structure = data.variances, data.samples.axes, data.structure
+def target_of(data: Problem) -> list[Array]:
+    """Each axis's variances in the diagonal Kronecker product that suits those of the cells."""
     target = []
-    for k, scale in enumerate(balance(variances)):
-        varies = unfold.margin(variances, k) > 0
+    for k, scale in enumerate(balance(data.variances)):
+        varies = unfold.margin(data.variances, k) > 0
         typical = np.exp(np.log(scale[varies]).mean())
         target.append(np.where(varies, scale, typical) ** -2)
+    return target
+
+
+def start(data: Problem, df: float, weight: float) -> tuple[GeneralModel, Iterate]:
+    axes, structure, target = data.samples.axes, data.structure, target_of(data)
     unseen = data.observed and data.observed.unseen
     model = GeneralModel(data.samples, data.design, data.coefficients, df, weight, target, unseen)
     factors = tuple(map(first_factor, data.models, axes.names, map(np.sqrt, target)))
