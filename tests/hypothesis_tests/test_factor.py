@@ -221,9 +221,9 @@ def test_a_zero_block_is_refused():
         ({"method": "exact"}, "method must be"),
         ({"simulations": 0}, "simulations"),
         ({"workers": 0}, "workers"),
-        ({"mean": ConstantAlong(1)}, "constant along"),
+        ({"mean": ConstantAlong(1)}, "shared between cells"),
         ({"Y": normal(4, 3)}, r"Y\[None\]"),
-        ({"Y": np.where(normal(6, 4, 3) > 1, np.nan, 1)}, "missing"),
+        ({"Y": np.full((6, 4, 3), np.nan)}, "missing"),
         ({"Y": normal(6, 4, 1)}, "one level"),
     ],
 )
@@ -237,4 +237,4 @@ def test_a_missing_entry_is_named_by_its_labels():
     table = pd.MultiIndex.from_product([list("abcdef"), ["l", "r"], [1, 2, 3]], names=names)
     table = table.to_frame(index=False).assign(volt=np.random.default_rng(0).normal(size=36))
     with pytest.raises(kf.InputError, match="subject b, side l, day 2"):
-        kf.test_factor(table.drop(7), axis="day", sample="subject", axes=names[1:], value="volt")
+        kf.separability_departure(table.drop(7), sample="subject", axes=names[1:], value="volt")

@@ -60,14 +60,12 @@ def test_core_statistic_matches_dense_and_is_invariant(shape):
 @pytest.mark.parametrize(
     ("shape", "method"),
     [
-        ((12, 4, 3), "Core-spectrum"),
-        ((13, 4, 3), "Likelihood-ratio"),
-        ((24, 4, 3), "Likelihood-ratio"),
-        ((25, 4, 3), "empirical bootstrap"),
-        ((25, 3, 3, 3), "empirical bootstrap"),
-        ((199, 2, 2), "Likelihood-ratio"),
-        ((200, 2, 2), "empirical bootstrap"),
-        ((30, 2, 2, 2, 2, 2), "Core-spectrum"),
+        ((8, 4, 3), "Core-spectrum"),
+        ((8, 2, 3), "Likelihood-ratio"),
+        ((9, 4, 3), "Spatial-sign"),
+        ((20, 30, 2), "Core-spectrum"),
+        ((300, 2, 2), "Spatial-sign"),
+        ((30, 2, 2, 2, 2, 2), "Spatial-sign"),
     ],
 )
 def test_default_follows_n(shape, method):
@@ -77,7 +75,7 @@ def test_default_follows_n(shape, method):
     assert json.loads(json.dumps(result.to_dict()))["details"]["share"] <= 1
 
 
-@pytest.mark.parametrize("method", ["lrt", "core", "projection"])
+@pytest.mark.parametrize("method", ["signs", "lrt", "core", "projection"])
 def test_each_method_finds_a_nugget(method):
     assert run(noisy(300), method=method, simulations=99).pvalue == 0.01
 
@@ -116,10 +114,11 @@ def test_thinning_a_long_axis_changes_nothing(balanced):
     assert projection.observe(thin, (2, 2), balanced) == pytest.approx(expected)
 
 
-def test_default_copes_with_wildly_different_units():
-    result = run(noisy(300) * np.geomspace(1e-12, 1e12, 4), simulations=99)
+@pytest.mark.parametrize("method", ["auto", "projection"])
+def test_wildly_different_units(method):
+    result = run(noisy(300) * np.geomspace(1e-12, 1e12, 4), method=method, simulations=99)
     assert result.pvalue == 0.01
-    assert "standardised" in result.notes[0]
+    assert ("standardised" in result.notes[0]) == (method == "projection")
 
 
 def test_group_means_are_taken_out_of_every_resample():
@@ -141,7 +140,7 @@ def test_a_repeated_row_is_left_out_and_a_constant_cell_refutes():
     Y = normal(20, 3, 3)
     assert run(Y[:, [0, 1, 2, 2]]).statistic == pytest.approx(run(Y).statistic)
     Y[:, 0, 0] = 1
-    assert run(Y).statistic == np.inf
+    assert run(Y, method="lrt").statistic == np.inf
 
 
 @pytest.mark.parametrize("shape", [(7, 4, 3), (40, 2, 3), (4, 9, 8), (2, 30, 7)])
@@ -149,7 +148,7 @@ def test_departure_matches_the_rearranged_covariance(shape):
     Y = normal(*shape)
     rearranged = np.einsum("iab,icd->acbd", Y, Y).reshape(shape[1] ** 2, -1)
     squares = np.linalg.svdvals(rearranged) ** 2
-    departure = separability_departure(Y, mean="zero")
+    departure = separability_departure(Y, mean="zero", standardise=False)
     assert_allclose(departure.spectrum, squares[:5] / squares.sum(), rtol=1e-6)
     assert departure.share == departure.spectrum[0]
 
@@ -164,7 +163,7 @@ def test_departure_of_a_tensor():
         return (scatter - np.kron(np.kron(*parts[:2]), parts[2])).ravel()
 
     best = optimize.least_squares(misfit, np.concatenate([np.eye(m).ravel() for m in (2, 3, 2)]))
-    departure = separability_departure(Y, mean="zero")
+    departure = separability_departure(Y, mean="zero", standardise=False)
     assert departure.share == pytest.approx(1 - 2 * best.cost / np.sum(scatter**2), rel=1e-6)
     assert departure.spectrum.shape == (3, 5)
     assert (departure.spectrum[:, 0] >= departure.share).all()
@@ -172,7 +171,11 @@ def test_departure_of_a_tensor():
 
 def test_an_exactly_separable_sample_is_fully_explained():
     Y = coloured(np.eye(72).reshape(72, 9, 8), normal(9, 9), normal(8, 8))
-    assert_allclose(separability_departure(Y, mean="zero").spectrum, [1, 0, 0, 0, 0], atol=1e-9)
+    assert_allclose(
+        separability_departure(Y, mean="zero", standardise=False).spectrum,
+        [1, 0, 0, 0, 0],
+        atol=1e-9,
+    )
 
 
 @pytest.mark.parametrize(

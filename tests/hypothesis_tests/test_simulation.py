@@ -94,7 +94,7 @@ def test_power_under_the_null_is_the_level(shape, n, options):
 
 def test_power_of_the_bootstraps():
     found = kf.power((5, 4), 100, test="separability", correlation=0.9, replicates=20, mean=3)
-    assert "projection" in found.method
+    assert "signs" in found.method
     assert found.power >= 0.9
     assert kf.power((5, 4), 40, null="ar1", correlation=0.5, replicates=10).power >= 0.9
 

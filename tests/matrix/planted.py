@@ -56,3 +56,9 @@ def dense_loglik(Y, mean, covariance):
         if seen.any():
             total += multivariate_normal.logpdf(row[seen], cov=covariance[np.ix_(seen, seen)])
     return total
+
+
+def drawn(rng, n, *factors, df=None):
+    """Samples with the covariance kron(*factors): normal, or multivariate t."""
+    Y = transformed(rng.standard_normal((n, *map(len, factors))), map(np.linalg.cholesky, factors))
+    return Y if df is None else (Y.T / np.sqrt(rng.chisquare(df, n) / (df - 2))).T

@@ -62,7 +62,7 @@ def test_xarray_in_and_out_matched_by_label():
         fit.whiten(CUBE.assign_coords(day=[1, 2, 3, 9]))
     copied = CUBE.copy()
     copied[:, 2] = copied[:, 0]
-    assert "organ gut and lung" in str(kf.diagnose(copied))
+    assert "organ levels gut and lung" in str(kf.diagnose(copied))
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,8 @@ def test_whitening_distances_draws_and_criteria():
     assert_allclose(fit.sample(3), draws[:3])
     assert fit.n_parameters == 12 + 6 + 10 - 1
     assert fit.aic == pytest.approx(54 - 2 * fit.loglik)
-    assert fit.bic == pytest.approx(27 * np.log(20) - 2 * fit.loglik)
+    penalty = np.dot([12, 5, 9, 1], np.log([20, 20 * 4, 20 * 3, 20 * 12]))
+    assert fit.bic == pytest.approx(penalty - 2 * fit.loglik)
 
 
 @pytest.mark.parametrize(
@@ -131,10 +132,10 @@ def test_standard_errors_match_the_spread_of_refits(options, gaps):
 
 
 def test_the_interval_for_the_variance_allows_for_the_divisor():
-    row = kf.mle(
-        np.random.default_rng(0).standard_normal((6, 40, 40)), structure=["identity"] * 2
-    ).params
-    assert row.estimate[0] < 0.87 < row.lower[0] < 1 < row.upper[0]
+    fit = kf.mle(np.random.default_rng(0).standard_normal((6, 40, 40)), structure=["identity"] * 2)
+    row = fit.params
+    assert row.lower[0] == row.estimate[0] < 0.87 < 1 < row.upper[0]
+    assert f"Corrected, it is {fit.variance * 6 / 5:.5g}" in fit.summary()
 
 
 FITS = [
@@ -143,6 +144,10 @@ FITS = [
     lambda: kf.mle(CUBE.assign_coords(day=pd.date_range("2020", periods=4)), df="estimate"),
     lambda: kf.mle(Y, shrinkage="cv", mean=kf.Regression(np.arange(20))),
     lambda: kf.mle(Y, df=1.5),
+    lambda: kf.mle(CUBE - CUBE.mean("organ"), rank="auto", robust=True),
+    lambda: kf.mle(CUBE, sparse={"day": 0.1}, mean="additive"),
+    lambda: kf.mle(CUBE, structure=[np.eye(3) + 1, kf.Structure("exponential", nugget=True)]),
+    lambda: kf.mle(CUBE.where((CUBE.day > 1) | (CUBE.organ != "gut")), structure={2: "toeplitz"}),
 ]
 
 
@@ -154,6 +159,8 @@ def test_state_round_trip_and_json(make):
     assert not any(array.dtype.hasobject for array in arrays.values())
     assert again.summary() == fit.summary() and str(fit.verdict) in fit.summary()
     assert json.dumps(again.to_dict(), allow_nan=False) == json.dumps(fit.to_dict())
+    assert again.correlations(2, partial=True).equals(fit.correlations(2, partial=True))
+    assert_allclose(again.mean_se, fit.mean_se)
 
 
 def test_a_damaged_state_is_refused_or_usable():

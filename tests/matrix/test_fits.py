@@ -209,7 +209,7 @@ def test_models_without_a_maximum_raise():
     cases = [
         (constant, {}, "unbounded", "drop row 1"),
         (copied, {}, "unbounded", "rows 0 and 3"),
-        (leaky, {}, "undecided", "rows 0 and 3"),
+        (leaky, {}, "unbounded", "rows 0 and 3"),
         (copied[5:], {"structure": {2: "ar1"}}, "unbounded", "rows 0 and 3"),
         (copied[5:], {"df": 5}, "unbounded", "rows 0 and 3"),
         (alike, {"structure": {2: "cs"}}, "undecided", "singular"),
@@ -223,14 +223,6 @@ def test_models_without_a_maximum_raise():
         assert caught.value.verdict == verdict
     assert kf.diagnose(copied).verdict == "unbounded"
     assert kf.diagnose(with_gaps(Y)).verdict == "local"
-
-
-def test_a_cell_that_is_never_observed_needs_a_shared_mean():
-    Y = correlated(6, 30, 4, 4)
-    Y[:, range(4), range(4)] = np.nan
-    with pytest.raises(kf.InputError, match="row 0, column 0"):
-        kf.mle(Y)
-    assert kf.mle(Y, mean=kf.ConstantAlong(1)).verdict == "local"
 
 
 def test_matrix_t_density_draws_and_df():

@@ -149,7 +149,7 @@ GOOD = correlated(7, 9, 3, 2)
         (GOOD, {"mean": kf.Regression([np.nan] * 9)}, "Covariate 0"),
         (GOOD, {"mean": kf.ConstantAlong(0)}, "no axis 0"),
         (GOOD, {"structure": "ar1"}, "by axis"),
-        (GOOD, {"structure": {1: "toeplitz"}}, "one of"),
+        (GOOD, {"structure": {1: "banded"}}, "one of"),
         (GOOD, {"shrinkage": 2}, "between 0 and 1"),
         (GOOD, {"df": -1}, "df"),
         (GOOD[..., None], {"df": 5}, "law for matrices"),

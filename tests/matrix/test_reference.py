@@ -73,16 +73,16 @@ def test_core_shrinkage_weight(cases, name):
 @pytest.mark.parametrize(("key", "kind"), [("lda", KroneckerLDA), ("qda", KroneckerQDA)])
 def test_discriminant_errors(shared, cases, key, kind):
     X, y = cases["landsat"]["Y"], np.load(shared / "data" / "matrix" / "landsat.labels.npy")
-    errors = (kind().fit(X[:4435], y[:4435]).predict(X[4435:]) != y[4435:]).sum()
+    errors = (kind(shrinkage=None).fit(X[:4435], y[:4435]).predict(X[4435:]) != y[4435:]).sum()
     assert errors == cases["landsat"][f"{key}_MixMatrix"]["test_errors_of_2000"]
 
 
 def test_darwin_names_the_total_and_the_rounded_mean(cases):
     Y = cases["darwin"]["Y"]
     text = str(kf.diagnose(Y))
-    assert "among rows 0, 14 and 17" in text and "drop row 17" in text
-    assert "very nearly a linear dependence among rows 2, 3 and 8" in text
-    assert "rows 2, 3 and 8" in kf.mle(Y[:, :17]).summary()
+    assert "among rows 0, 2, 3, 8, 14 and 17" in text and "drop rows 8 and 17" in text
+    assert "among rows 2, 3 and 8" in str(kf.diagnose(Y[:, :17]))
+    assert kf.mle(Y, rank="auto").rank == (16, 25)
     assert kf.mle(np.delete(Y, [8, 17], axis=1)).notes == ()
 
 

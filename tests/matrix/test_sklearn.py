@@ -34,8 +34,9 @@ def test_classifiers_in_a_pipeline_and_a_grid_search(kind):
 
 def test_with_one_axis_it_is_ordinary_lda():
     flat = X.reshape(90, -1)
+    plain = KroneckerLDA(shrinkage=None, calibrate=False)
     expected = LinearDiscriminantAnalysis(solver="lsqr").fit(flat, y).predict_proba(flat)
-    assert_allclose(KroneckerLDA().fit(flat, y).predict_proba(flat), expected, atol=1e-8)
+    assert_allclose(plain.fit(flat, y).predict_proba(flat), expected, atol=1e-8)
 
 
 def test_covariance_estimator():
@@ -63,5 +64,39 @@ def test_pipelines_that_return_tables():
 
 def test_a_class_that_is_too_small_is_named():
     with pytest.raises(kf.MLEError) as caught:
-        KroneckerQDA().fit(X[:32], y[:32])
+        KroneckerQDA(shrinkage=None).fit(X[:32], y[:32])
     assert "class b" in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_coefficients_and_discriminants(classes):
+    flat, labels = (part[: 50 if classes == 2 else 90] for part in (X.reshape(90, -1), y))
+    model = KroneckerLDA((4, 3)).fit(flat, labels)
+    linear, scores = flat @ model.coef_.T + model.intercept_, model.decision_function(flat)
+    if classes == 3:
+        linear, scores = np.diff(linear), np.diff(scores)
+    assert_allclose(linear.reshape(scores.shape), scores, atol=1e-8)
+    found = KroneckerLDA(shrinkage=None).fit(flat, labels).transform(flat)
+    expected = LinearDiscriminantAnalysis(solver="eigen").fit(flat, labels).transform(flat)
+    assert_allclose(np.abs(found), np.abs(expected - expected.mean(axis=0)), atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", [KroneckerLDA, KroneckerQDA])
+def test_default_probabilities_are_calibrated_where_the_plain_ones_are_not(kind):
+    rng, labels = np.random.default_rng(0), np.arange(1060) % 2
+    data = rng.normal(size=(1060, 10, 12)) + 0.15 * labels[:, None, None]
+    data -= data.mean(axis=1, keepdims=True) * (np.arange(12) < 2)
+
+    def overconfidence(model):
+        chances = model.fit(data[:60], labels[:60]).predict_proba(data[60:])
+        return chances.max(axis=1).mean() - (chances.argmax(axis=1) == labels[60:]).mean()
+
+    assert abs(overconfidence(kind())) < 0.1 < overconfidence(kind(shrinkage=0.01, calibrate=False))
+
+
+def test_the_default_on_average_referenced_eeg(shared):
+    data, labels = (np.load(shared / f"data/matrix/eeg_64x64{end}.npy") for end in ("", ".labels"))
+    data = data - data.mean(axis=1, keepdims=True)
+    model = KroneckerLDA().fit(data[::2], labels[::2])
+    assert model.score(data[1::2], labels[1::2]) > 0.7 and model.temperature_ > 3
+    assert model.estimate_.fitted is None

@@ -19,6 +19,7 @@ MASKED = np.ma.masked_array(np.where(GAPS, -999, Y), GAPS)
 GAPPY = MASKED.filled(np.nan)
 ARM = np.arange(30) % 2
 FIT = kf.mle(Y)
+UNTUNED = {"shrinkage": None, "calibrate": False}
 
 
 def undeclared(array):
@@ -49,16 +50,16 @@ TAKE_GAPS = {
     "mahalanobis": FIT.mahalanobis,
     "impute": lambda Y: FIT.impute(Y).values,
     "covariance": lambda Y: KroneckerCovariance().fit_transform(Y),
-    "lda": lambda Y: KroneckerLDA().fit(Y, ARM).predict_proba(Y),
-    "qda": lambda Y: KroneckerQDA().fit(Y, ARM).predict_proba(Y),
+    "lda": lambda Y: KroneckerLDA(**UNTUNED).fit(Y, ARM).predict_proba(Y),
+    "qda": lambda Y: KroneckerQDA(**UNTUNED).fit(Y, ARM).predict_proba(Y),
+    "matrix t": lambda Y: kf.log_likelihood(Y, FIT.factors, FIT.variance, mean=FIT.mean, df=5),
+    "test_factor": lambda Y: kf.test_factor(Y, 1, simulations=19).statistic,
+    "test_separability": lambda Y: kf.test_separability(Y, simulations=19).statistic,
 }
 REFUSE_GAPS = {
     "whiten": FIT.whiten,
-    "matrix t": lambda Y: kf.mle(Y, df=5).loglik,
     "core_shrinkage": lambda Y: kf.core_shrinkage(Y).weight,
     "profile": lambda Y: kf.profile_log_likelihood(Y, [None, FIT.factors[1]]),
-    "test_factor": lambda Y: kf.test_factor(Y, 1, simulations=19).statistic,
-    "test_separability": lambda Y: kf.test_separability(Y, simulations=19).statistic,
 }
 
 

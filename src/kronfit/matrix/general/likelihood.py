@@ -76,7 +76,7 @@ class Density:
         return DensityTerms(-((size - gaps) * log(2 * pi) + constant + squares) / 2, z, z, scatters)
 
     def _t_with_gaps(self, residuals: Array, touched: Array) -> DensityTerms:
-        """For samples with gaps the log density has no closed form, and this is a lower bound."""
+        """For samples with gaps the log density has no closed form, and this approximates it."""
         part = residuals[touched]
         bounds, weighted, scatters = missing.complete_t(part, self.whiteners, self.df)
         residuals[touched] = part

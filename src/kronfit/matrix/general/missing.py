@@ -9,6 +9,7 @@ from math import e, log, pi
 
 import numpy as np
 from scipy import sparse
+from scipy.special import digamma
 
 from kronfit.arrays import Array
 from kronfit.errors import TooLargeError
@@ -126,8 +127,9 @@ def complete_t(
     """The variational E step (Beal 2003) for matrix t samples that all have gaps, filled in place.
 
     A matrix t sample is normal given a Wishart precision along its shorter axis. Taking that and
-    the gaps as independent, given the rest, bounds the log density from below. Returns each bound
-    less the density's constants, each gradient, and what the gaps add to the sums along each axis.
+    the gaps as independent, given the rest, bounds the log density from below. We add the
+    expected slack of that bound, which depends only on df and would otherwise bias it upwards.
+    Returns each log density less its constants, each gradient, and what the gaps add to the sums.
     """
     grid = residuals.reshape(-1, *map(len, whiteners))
     if turned := grid.shape[1] > grid.shape[2]:
@@ -159,6 +161,10 @@ def complete_t(
         gradients[members] = weights @ z
         sums[0] += (weights @ spread).sum(axis=0)
         sums[1] += (v.mT @ (covariances * down) @ v).sum(axis=0)
+    # This is for a lone gap. Other gaps in its column leave less of the sample to be coupled with.
+    counts = gaps.sum(axis=1)
+    slack = digamma(power / 2) - digamma((power - short + (counts - 1) / 2) / 2)
+    bounds += (counts * slack).sum(axis=1) / 2
     return (bounds, gradients.mT, sums[::-1]) if turned else (bounds, gradients, sums)
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from scipy.linalg import helmert
 
 from kronfit.arguments import number
 from kronfit.arrays import Array, Seed, generator_from
@@ -21,7 +22,6 @@ from kronfit.matrix.hypothesis.gaps import completed, null_fit
 from kronfit.matrix.hypothesis.montecarlo import Simulation
 from kronfit.matrix.hypothesis.replicates import Replicates, read_data
 from kronfit.matrix.hypothesis.subsets import NoTestError
-from kronfit.matrix.samples.chunked import Axes
 from kronfit.matrix.samples.means import Groups, MeanDesign
 from kronfit.results import TestResult, check_simulations
 
@@ -74,38 +74,36 @@ def test_equal(
 ) -> TestResult:
     """Test that the groups have the same Kronecker covariance, each about its own mean.
 
-    With `axis`, only that axis's factor is compared, up to scale. The other arguments are those of
-    `test_mean`.
+    With `axis`, only that axis's factor is compared, up to scale. What is permuted are small random
+    blocks of samples, so the statistic depends on `rng`. The other arguments are as in `test_mean`.
     """
     generator, weight = generator_from(rng), _weight(shrinkage)
     simulation = Simulation(check_simulations(simulations), generator, workers)
-    data, codes = _grouped(Y, groups, 3, sample, axes, value)
+    data, codes = _grouped(Y, groups, 4, sample, axes, value)
     tested = range(len(data.shape)) if axis is None else [data.axes.find(axis)]
     if axis is not None and data.shape[tested[0]] < 2:
         raise InputError("The axis has one level, so its factor has nothing to compare.")
     width = sum(data.shape[k] ** 2 for k in tested)
     require_memory(32.0 * data.n * width, "The samples' covariances", "Test one short axis.")
-    data, free = completed(data, generator, None, weight), MeanDesign("free", 1)
-    # Residuals within a group are dependent. Rotated, they are one fewer, and uncorrelated.
-    members = [data.residuals[codes == group] for group in range(codes.max() + 1)]
-    rotated = [Replicates(_smallest_first(own), Axes.plain(data.shape), free) for own in members]
-    contrasts = np.concatenate([own.contrasts() for own in rotated])
-    pooled = replace(data, values=contrasts, design=MeanDesign("zero", 0))
+    data = completed(data, generator, None, weight)
+    blocks, owners = _blocks(codes, generator)
+    contrasts = helmert(blocks.shape[1]) @ data.residuals.reshape(data.n, -1)[blocks]
+    pooled = replace(data, values=contrasts.reshape(-1, *data.shape), design=MeanDesign("zero", 0))
     law, residuals = null_fit(pooled, None, weight)
-    z = law.terms(residuals).whitened
+    z = law.terms(residuals).whitened.reshape(len(blocks), -1, *data.shape)
     sizes = np.maximum(unfold.row_squares(z.reshape(len(z), -1)), 1e-12)
     parts = [np.log(sizes)[:, None]] if axis is None else []
-    for k in tested:  # each sample's score for the factor, in the metric of the information
-        rows = np.moveaxis(z, k + 1, 1).reshape(len(z), data.shape[k], -1)
+    for k in tested:  # each block's score for the factor, in the metric of the information
+        rows = np.moveaxis(z, k + 2, 1).reshape(len(z), data.shape[k], -1)
         parts.append((rows @ rows.mT).reshape(len(z), -1) * (data.shape[k] ** 0.5 / sizes)[:, None])
     what = "covariance" if axis is None else f"factor on the {data.axes.names[tested[0]]} axis"
     return _permutation_test(
         np.hstack(parts),
-        np.repeat(np.arange(len(members)), np.bincount(codes) - 1),
+        owners,
         simulation,
-        method="Permutation test of equal covariances, on the samples' scores",
+        method=f"Permutation test of equal covariances, on blocks of {blocks.shape[1]} samples",
         null=f"the groups have the same {what}",
-        assumptions="independent samples, whose laws differ at most in mean and covariance",
+        assumptions="independent samples. It is exact if the groups differ only in their means",
         notes=data.notes,
     )
 
@@ -117,12 +115,17 @@ def _weight(shrinkage: Any) -> float:
     return 1.0 if shrinkage == 1 else number("shrinkage", shrinkage, 0, 1)
 
 
-def _smallest_first(residuals: Array) -> Array:
-    """The rotation spreads the first sample over the others, so let that be a modest one."""
-    flat = residuals.reshape(len(residuals), -1)
-    spread = np.sqrt((flat**2).mean(axis=0))
-    sizes = unfold.row_squares(flat / np.where(spread > 0, spread, 1.0))
-    return np.roll(residuals, -int(np.argmin(sizes)), axis=0)
+def _blocks(codes: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+    """Random blocks of samples from one group, all of one size, and the group of each.
+
+    Residuals about a group's mean are dependent, and permuting them rejects too often. The
+    differences within a block are free of the mean, and independent of those in other blocks.
+    """
+    counts = np.bincount(codes)
+    size = max(2, round((counts.min() / 2) ** 0.5))
+    members = (rng.permutation(np.flatnonzero(codes == group)) for group in range(len(counts)))
+    blocks = np.concatenate([own[len(own) % size :] for own in members]).reshape(-1, size)
+    return blocks, codes[blocks[:, 0]]
 
 
 def _grouped(Y: Any, groups: Any, fewest: int, *layout: Any) -> tuple[Replicates, Array]:

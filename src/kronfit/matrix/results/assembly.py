@@ -85,7 +85,7 @@ class Assembly:
                 shares[k][np.ix_(levels, levels)] = observed.shares[k]
             fit = replace(fit, observed=tuple(shares), n_missing=n_missing)
             if model.df < inf:
-                notes.append("With gaps, the log-likelihood of the matrix t is a lower bound.")
+                notes.append("With gaps, the log-likelihood of the matrix t is approximate.")
         return replace(
             fit,
             scale=exp(point.log_scale) * fit.scale,

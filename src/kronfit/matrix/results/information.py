@@ -158,4 +158,4 @@ def cell_variances(fit: EstimateRecord, ties: list[tuple[int, tuple[int, ...]]])
         weight * outer([shared[k] if k in axes else own for k, own in enumerate(whole)])
         for weight, axes in ties
     )
-    return np.ravel(sum(parts)) * (fit.scale * fit.inflation[-1] * fit.n / fit.residual_df)
+    return np.ravel(sum(parts)) * (fit.scale * fit.n / fit.residual_df)
