@@ -237,4 +237,4 @@ def test_a_missing_entry_is_named_by_its_labels():
     table = pd.MultiIndex.from_product([list("abcdef"), ["l", "r"], [1, 2, 3]], names=names)
     table = table.to_frame(index=False).assign(volt=np.random.default_rng(0).normal(size=36))
     with pytest.raises(kf.InputError, match="subject b, side l, day 2"):
-        kf.separability_departure(table.drop(7), sample="subject", axes=names[1:], value="volt")
+        kf.core_shrinkage(table.drop(7), sample="subject", axes=names[1:], value="volt")

@@ -60,7 +60,10 @@ class Ascent:
         """Conjugate gradients cannot solve for a random vector if any direction is flat."""
         floor = 10 * self.probe + 10 * self.residual
         vector = self.model.random_tangent(self.point, rng)
-        return eigenvalues_exceed(self.hessian, floor, vector, 1e-5, 1000)
+        try:
+            return eigenvalues_exceed(self.hessian, floor, vector, 1e-5, 1000)
+        except np.linalg.LinAlgError:  # even the probe's step made a factor singular
+            return False
 
     def inflation(self, rng: np.random.Generator) -> list[float]:
         """For each factor and the scale, the variance of its estimate over that for normal data."""

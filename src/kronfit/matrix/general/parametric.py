@@ -19,6 +19,7 @@ from kronfit.matrix.general.factors import DiagonalFactor, IdentityFactor, Unstr
 from kronfit.matrix.general.structures import WITH_RHO, FactorModel
 
 _NUGGET = Parameter("nugget", Between(), 0.2, 1e-7, 1 - 1e-7)
+_INERT = 1e-5  # a parameter that moves the factor less than this has in effect reached its bound
 
 
 class FactorParameter(NamedTuple):
@@ -35,6 +36,8 @@ class ParametricFactor(IdentityFactor):
 
     slopes: Any
     estimates: tuple[FactorParameter, ...]
+    #: The least eigenvalue of the scaled information that a step trusts.
+    floor = 1e-14
 
     def __init__(self, matrix: Array) -> None:
         self.matrix, root = matrix, cholesky(matrix.copy("F"))
@@ -56,7 +59,14 @@ class ParametricFactor(IdentityFactor):
             return np.zeros((0, 0))
         sizes = np.sqrt(self.information.diagonal()) + 1e-150
         values, vectors = eigh(self.information / sizes / sizes[:, None])
-        return matmul(vectors / np.sqrt(np.maximum(values, 1e-14)), vectors.T) / sizes[:, None]
+        return matmul(vectors / np.sqrt(np.maximum(values, self.floor)), vectors.T) / sizes[:, None]
+
+    def undamped(self) -> Self:
+        """The factor with coordinates in which the information is exactly the identity."""
+        other = copy(self)
+        other.floor = ParametricFactor.floor
+        vars(other).pop("rates", None)
+        return other
 
     def scores(self, covariances: Array) -> Array:
         """`score` for each of a stack of whitened covariances."""
@@ -80,6 +90,10 @@ class ParametricFactor(IdentityFactor):
 class KernelFactor(ParametricFactor):
     """A kernel at `working`, the values of its free parameters on their unbounded scales."""
 
+    # A weak correlation and a nugget can nearly stand in for each other. Full steps along that
+    # curved ridge would all be cut short, so they are damped (Marquardt 1963).
+    floor = 0.01
+
     def __init__(self, model: FactorModel, values: list[float] | None = None) -> None:
         assert model.kernel is not None and model.points is not None
         self.model, self._kernel = model, model.kernel
@@ -92,6 +106,7 @@ class KernelFactor(ParametricFactor):
             for p, start in zip(self._free, starts, strict=True)
         ]
         self._low, working, self._high = np.reshape(table, (-1, 3)).T
+        self._start = working
         self._place(working, np.zeros(len(working), bool))
 
     def _place(self, working: Array, held: Array) -> None:
@@ -142,18 +157,34 @@ class KernelFactor(ParametricFactor):
     def step_size(self, step: Array) -> float:
         return float(np.abs(self._shifts(step)).max(initial=0))
 
+    def _speeds(self) -> Array:
+        """How far the whitened factor moves for a unit of each working value; inf where held."""
+        speeds = np.full(len(self.working), np.inf)
+        speeds[~self._held] = np.sqrt(self.information.diagonal()) if self.size else []
+        return speeds * [p.scale.slope(x) for p, x in zip(self._free, self.working, strict=True)]
+
     def resting(self) -> Self:
-        rests = self._reached.any() and not self.at_boundary
-        return self._at(self.working, self._held | self._reached) if rests else self
+        if self.model.name in WITH_RHO:
+            return self
+        rests = self._reached | (self._speeds() < _INERT)
+        return self._at(self.working, self._held | rests) if rests.any() else self
 
     def released(self, covariance: Array) -> Self:
-        if not self._held.any():
-            return self
-        inwards = np.where(self.working <= self._low, 1.0, -1.0)
-        free = self._at(self.working + 1e-6 * inwards * self._held, np.zeros_like(self._held))
-        gradient = np.linalg.solve(free.rates.T, free.score(covariance))
-        pulled = self._held & (gradient * inwards > 1e-6 * np.sqrt(free.information.diagonal()))
-        return self._at(free.working, self._held & ~pulled) if pulled.any() else self
+        """Each held parameter is tried at the nearest value at which it has an effect."""
+        for j in np.flatnonzero(self._held):
+            own = np.arange(len(self.working)) == j
+            inwards = np.sign(self._start[j] - self.working[j])
+            for shift in np.arange(0.01, abs(self._start[j] - self.working[j]), 0.25):
+                try:
+                    free = self._at(self.working + inwards * shift * own, ~own)
+                except np.linalg.LinAlgError:
+                    continue
+                if free._speeds()[j] > 10 * _INERT:
+                    change = matmul(free.whitener, self.root)
+                    if inwards * free.score(matmul(matmul(change, covariance), change.T))[0] > 1e-6:
+                        return self._at(free.working, self._held & ~own)
+                    break
+        return self
 
 
 class ToeplitzFactor(ParametricFactor):

@@ -119,6 +119,7 @@ def separability_departure(
     term, explains. It needs no MLE. Without `standardise` it depends on the levels' units."""
     data = read_data(Y, mean, sample, axes, value)
     require_axes(data.shape)
+    data = completed(data, 0)
     samples = data.standardise(data.contrasts()) if standardise else data.contrasts()
     return measure(samples, whole_number("terms", terms))
 

@@ -70,7 +70,9 @@ class Assembly:
         coefficients = model.coefficients + (0.0 if point.shift is None else point.shift)
         roots = [factor.root for factor in point.factors]
         fit = self.normal(verdict, roots, np.array(state.trace), coefficients)
-        kernels = {k: f for k, f in enumerate(point.factors) if isinstance(f, ParametricFactor)}
+        kernels = {
+            k: f.undamped() for k, f in enumerate(point.factors) if isinstance(f, ParametricFactor)
+        }
         notes = [
             f"The {own.name} of {axes.names[k]!r} is at its bound, so it has no standard error."
             for k, kernel in kernels.items()
