@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from matrix.planted import correlated, dense
 from numpy.testing import assert_allclose
+from scipy import signal
 
 import kronfit as kf
 
@@ -32,6 +33,23 @@ def test_a_dependence_survives_its_export(export):
         assert caught.value.verdict == "unbounded"
     assert kf.mle(data, rank="auto").rank == (5, 10)
     assert kf.mle(export(RAW), rank="auto").rank == (6, 10)
+
+
+def test_channels_that_were_on_a_grid_are_rounded_alike():
+    data = (10 * np.random.default_rng(0).normal(size=(30, 64, 12))).round(2)
+    data = (data - data.mean(axis=1, keepdims=True)).round(2)
+    assert kf.diagnose(data).verdict == "unbounded"
+    assert kf.mle(data, rank="auto").rank == (63, 12)
+
+
+def test_real_eeg_referenced_and_filtered(shared):
+    data = np.load(shared / "data/matrix/eeg_64x256.npy")
+    data = data - data.mean(axis=1, keepdims=True)
+    assert kf.diagnose(data.round(4)).verdict == "unbounded"
+    data = signal.sosfiltfilt(signal.butter(4, 30, fs=256, output="sos"), data)
+    for stored in (data, data.round(3), data.astype(np.float32)):
+        channels, times = kf.mle(stored, rank="auto").rank
+        assert channels == 63 and 60 < times < 150
 
 
 def test_a_dependence_that_is_well_above_the_rounding_and_discrete_data_are_not_one():

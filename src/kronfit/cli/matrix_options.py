@@ -134,8 +134,12 @@ def _adjacency(path: str, axes: Any, k: int, files: Files) -> Any:
 
 def _coordinates(path: str, axes: Any, k: int, files: Files) -> Any:
     """An array with a row for each level, or a table with the axis's column and numbers."""
+    import numpy as np
+
     from kronfit.data.readings import Reading
     from kronfit.io.files import ARRAY_SUFFIXES
+    from kronfit.io.grid import is_number
+    from kronfit.io.source import texts_of
     from kronfit.matrix.general.structures import rows_for
 
     if Path(path).suffix.lower() in ARRAY_SUFFIXES:
@@ -144,7 +148,13 @@ def _coordinates(path: str, axes: Any, k: int, files: Files) -> Any:
     # The options for the layout of a table describe the main file.
     own = replace(files, sheet=None, delimiter=None, header=None, wide=None, ids=None)
     table = own.table(path, [name])
-    others = [other for j, other in enumerate(table.names) if other and j != table.find(name)]
+    numeric = (any(map(is_number, texts_of(column))) for column in table.columns)
+    others = [other for other, used in zip(table.names, numeric, strict=True) if other and used]
+    others = [other for other in others if other != table.names[table.find(name)]]
     uses = dict.fromkeys(others, Reading("number")) | {name: Reading("axis")}
     points = table.read(uses).frame.set_index(name)
-    return points.to_numpy()[rows_for(axes, k, points.index, f"The coordinates in {path}")]
+    points = points.iloc[rows_for(axes, k, points.index, f"The coordinates in {path}")]
+    for other, column in points.items():
+        if len(bad := np.flatnonzero(~np.isfinite(column.to_numpy(float)))):
+            raise InputError(f"{path} has no finite {other!r} for {axes.spell(k, bad)}.")
+    return points.to_numpy()

@@ -18,6 +18,8 @@ from kronfit.matrix.samples.chunked import Samples
 from kronfit.matrix.samples.means import MeanDesign
 from kronfit.matrix.samples.residuals import Residuals, complete_part, least_squares
 
+_MARGIN = 2000  # times the precision of the storage, which whitening must not bring to the fore
+
 
 @dataclass(frozen=True)
 class Span:
@@ -53,7 +55,7 @@ def find_span(samples: Samples, design: MeanDesign, axes: Iterable[int]) -> Span
     for k in set(axes) & set(residuals.kept):
         j = residuals.kept.index(k)
         found = spectrum(residuals, j)
-        vanishing = found.rounded | (found.values < NEARLY_ZERO)
+        vanishing = found.rounded | (found.values < max(NEARLY_ZERO, _MARGIN * samples.rounding))
         rank = shape[k] - int(vanishing.sum())
         # Too few vectors span less than the whole axis whatever their law.
         if 0 < rank < min(shape[k], residuals.count * residuals.size // shape[k]):

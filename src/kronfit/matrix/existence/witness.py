@@ -200,13 +200,20 @@ def spectrum(residuals: Residuals, k: int) -> Spectrum:
     _, values, vectors = scipy.linalg.svd(root)
     values, rounded = np.pad(values, (0, m - len(values))), np.zeros(m, bool)
     if spare > 1 and residuals.recording is not None:
-        noise = vectors**2 @ unfold.margin(residuals.recording, k) * (m / residuals.size)
+        errors = unfold.margin(residuals.recording, k) * (m / residuals.size)
+        noise, last = vectors**2 @ errors, np.arange(m, 0, -1)
         # The largest singular value of noise in the last j directions (Davidson and Szarek 2001).
-        last = np.arange(m, 0, -1)
-        most = np.sqrt(noise) * (np.sqrt(spare + last) + np.sqrt(last) + 3)
-        rounded = np.logical_and.accumulate(((values <= most) & (noise <= FINE_ROUNDING))[::-1])[
-            ::-1
-        ]
+        sizes = values / (np.sqrt(spare + last) + np.sqrt(last) + 3)
+
+        def trailing(bounds: Array) -> Array:
+            return np.logical_and.accumulate(((sizes <= bounds) & (noise <= FINE_ROUNDING))[::-1])
+
+        # Levels that were on one grid before a common value was taken off are all rounded alike.
+        # That worst case is allowed for only below a clear gap in the spectrum.
+        below_gap = np.cumsum(values <= 0.1 * np.r_[0.0, values[:-1]])
+        alike = trailing(np.abs(vectors) @ np.sqrt(errors))[::-1]
+        outside = below_gap[~alike].max(initial=0)
+        rounded = trailing(np.sqrt(noise))[::-1] | (alike & (below_gap > outside))
     return Spectrum(values / (values[0] or 1.0), vectors, rounded)
 
 
@@ -232,11 +239,14 @@ def dependence(residuals: Residuals, k: int) -> tuple[Witness | None, Array]:
 
 
 def magnifies_rounding(residuals: Residuals, whiteners: Sequence[Array]) -> bool:
-    """Whether whitening, in standard units, lets the rounding of the digits fill a direction."""
+    """Whether whitening, in standard units, could let the digits' rounding fill a direction."""
     if residuals.recording is None:
         return False
-    precisions = outer([unfold.row_squares(a.T) / len(a) for a in whiteners])
-    return float((residuals.recording * precisions).sum()) > 0.01 / max(residuals.dims)
+    precisions = [unfold.row_squares(a.T) / len(a) for a in whiteners]
+    share = float((residuals.recording * outer(precisions)).sum())
+    # If the levels are rounded alike, a whitened level has this many times an axis's total noise.
+    lone = (np.abs(a).sum(axis=1).max() ** 2 / inner(a, a) for a in whiteners)
+    return share * max(len(a) * max(x, 1) for a, x in zip(whiteners, lone, strict=True)) > 0.01
 
 
 def find_dependence(residuals: Residuals, axes: Iterable[int]) -> Evidence:

@@ -18,6 +18,7 @@ from kronfit.matrix.theory.thresholds import by, sample_size, steps_defined_from
 from kronfit.matrix.theory.verdict import Verdict
 from kronfit.text import option, plain
 
+_ONE_DEPENDENCE = 8  # levels; among more than these, dropping one is unlikely to be enough
 _EXACT = 1e-9  # the size of a zero block that owes nothing to the rounding of the digits
 #: Words that name an axis whose levels are in order, as AR(1) needs them to be.
 _ORDERED = re.compile(r"time|date|day|week|month|year|hour|visit|lag|\bage\b|^t$", re.IGNORECASE)
@@ -93,7 +94,7 @@ def _advice(found: Evidence, data: Problem, within_span: bool) -> Iterator[str]:
         standard = np.linalg.qr(basis * np.where(sizes > 0, sizes, 1.0)[:, None])[0]
         yield f"drop {axes.spell(k, redundant_levels(standard))}"
     for k, levels in found.close.items():
-        if not dependent or k != dependent[0]:
+        if len(levels) <= _ONE_DEPENDENCE and (not dependent or k != dependent[0]):
             yield f"drop {axes.spell_one(k, levels)}"
     free = [k for k, s in enumerate(data.structure) if s == "unstructured" and axes.shape[k] > 1]
     needed = sample_size(axes.shape, 0 if design.tied else design.rank).unique
