@@ -200,7 +200,7 @@ class _Discriminant(ClassifierMixin, _Base):
         for out in (folds == fold for fold in range(_FOLDS)):
             try:
                 estimates = self._fit_classes(Y[~out], codes[~out], shrinkage, _FOLD_TOLERANCE)
-            except MLEError:
+            except (MLEError, InputError):  # the fit to all the samples reports a real fault
                 return None
             unknown = sum(np.isnan(e.coefficients).sum(axis=0) for e in estimates)
             held = np.where(np.reshape(unknown, Y.shape[1:]), np.nan, Y[out])

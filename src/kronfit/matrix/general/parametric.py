@@ -1,5 +1,6 @@
 """Factors with a few named parameters: a kernel, with or without a nugget, or a Toeplitz matrix."""
 
+from contextlib import suppress
 from copy import copy
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -167,7 +168,15 @@ class KernelFactor(ParametricFactor):
         if self.model.name in WITH_RHO:
             return self
         rests = self._reached | (self._speeds() < _INERT)
-        return self._at(self.working, self._held | rests) if rests.any() else self
+        if not rests.any():
+            return self
+        # One that is only inert goes the rest of the way, if that changes as little.
+        bounds = np.where(self.working < self._start, self._low, self._high)
+        with suppress(np.linalg.LinAlgError):
+            other = self._at(np.where(rests, bounds, self.working), self._held | rests)
+            if np.abs(matmul(self.whitener, other.root - self.root)).max() < 100 * _INERT:
+                return other
+        return self._at(self.working, self._held | rests)
 
     def released(self, covariance: Array) -> Self:
         """Each held parameter is tried at the nearest value at which it has an effect."""

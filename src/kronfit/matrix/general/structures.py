@@ -8,7 +8,7 @@ import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.errors import InputError
-from kronfit.kernels import KERNELS, Kernel, Known
+from kronfit.kernels import KERNELS, Kernel, Known, Unstructured
 from kronfit.linalg.factor import NamedFactor, real_array
 from kronfit.matrix.samples.chunked import Axes, Lags
 from kronfit.text import listed
@@ -76,7 +76,11 @@ def _kernel(asked: Structure, axes: Axes, k: int) -> Kernel | str:
     given = asked.kernel
     if isinstance(given, type) and issubclass(given, Kernel):
         given = given.name if KERNELS.get(given.name) is given else given()
+    if isinstance(given, Unstructured) and not given.fixed:
+        given = given.name
     if isinstance(given, Kernel):
+        if given.nodes is not None:
+            raise InputError(f"{given.name} is a basis, and a factor needs a covariance function.")
         return given
     if not isinstance(given, str) and (hasattr(given, "shape") or isinstance(given, list)):
         return Known(on_levels(given, axes, k, "The matrix in structure").matrix)
