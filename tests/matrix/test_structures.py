@@ -200,6 +200,13 @@ def test_planted_outliers_are_found_and_leave_the_fit_alone(kind, count):
     assert f"{flagged.sum()} more were left out" in fit.summary()
 
 
+def test_a_group_of_nothing_but_outliers_is_refused():
+    data = Y.copy()
+    data[0] += 100
+    with pytest.raises(kf.InputError, match="Every sample of some group"):
+        kf.mle(data, robust=True, mean=kf.Groups(np.arange(40) < 2))
+
+
 def test_outliers_in_real_weather(shared):
     data = np.load(shared / "data/matrix/weather.npy")
     data = data[~np.isnan(data).any(axis=(1, 2))]

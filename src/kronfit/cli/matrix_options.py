@@ -149,8 +149,8 @@ def _coordinates(path: str, axes: Any, k: int, files: Files) -> Any:
     own = replace(files, sheet=None, delimiter=None, header=None, wide=None, ids=None)
     table = own.table(path, [name])
     numeric = (any(map(is_number, texts_of(column))) for column in table.columns)
-    others = [other for other, used in zip(table.names, numeric, strict=True) if other and used]
-    others = [other for other in others if other != table.names[table.find(name)]]
+    others = [other for other, used in zip(table.names, numeric, strict=True) if used]
+    others = [other for other in others if other not in ("", table.names[table.find(name)])]
     uses = dict.fromkeys(others, Reading("number")) | {name: Reading("axis")}
     points = table.read(uses).frame.set_index(name)
     points = points.iloc[rows_for(axes, k, points.index, f"The coordinates in {path}")]

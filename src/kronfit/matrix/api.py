@@ -19,7 +19,7 @@ from kronfit.matrix.general.cross_validation import choose_weight
 from kronfit.matrix.general.fitting import Control, Problem
 from kronfit.matrix.general.graphs import fit_sparse, penalties_for
 from kronfit.matrix.general.likelihood import check_matrix_t
-from kronfit.matrix.general.robust import OUTLIER_LEVEL, screen
+from kronfit.matrix.general.robust import screen, without_outliers
 from kronfit.matrix.general.structures import models_for
 from kronfit.matrix.results.assembly import Assembly
 from kronfit.matrix.results.diagnosis import Diagnosis, explain
@@ -99,8 +99,7 @@ def mle(
         if robust:
             screening = screen(samples, design, generator)
             screened = {"screening": screening, "sample_labels": samples.index and samples.index[1]}
-            good = np.flatnonzero(screening[:, 1] >= OUTLIER_LEVEL)
-            samples, design = samples.take(good), design.take(good, samples.n)
+            samples, design = without_outliers(samples, design, screening)
         span, fixed = None, {*design.tied, *penalties}
         if rank == "auto":
             free = [k for k, name in enumerate(names) if name == "unstructured" and k not in fixed]

@@ -127,6 +127,18 @@ def screen(samples: Samples, design: MeanDesign, rng: np.random.Generator) -> Ar
     return np.column_stack([np.sqrt(distances * counts), pvalues])
 
 
+def without_outliers(
+    samples: Samples, design: MeanDesign, screening: Array
+) -> tuple[Samples, MeanDesign]:
+    good = np.flatnonzero(screening[:, 1] >= OUTLIER_LEVEL)
+    if (smaller := design.take(good, samples.n)).rank < design.rank:
+        raise InputError(
+            "Every sample of some group, or with some value of a covariate, is an outlier, so its "
+            "mean cannot be estimated. Drop those samples, or merge the small groups."
+        )
+    return samples.take(good), smaller
+
+
 def _standardised(values: Array, X: Array, shape: tuple[int, ...]) -> Array:
     """In units that no outlier can set: those of the median absolute deviations."""
     masked = np.ma.masked_invalid(values)
