@@ -1,5 +1,6 @@
 """Choosing the weight of the penalty by cross-validation."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from math import inf
@@ -10,17 +11,22 @@ import numpy as np
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
+from kronfit.linalg import unfold
+from kronfit.linalg.blas import outer
 from kronfit.linalg.masked import in_memory
 from kronfit.matrix.general.ascent import ascend
-from kronfit.matrix.general.fitting import Problem, start
+from kronfit.matrix.general.fitting import Problem, start, target_of
 from kronfit.matrix.general.likelihood import Density
+from kronfit.matrix.general.structures import FactorModel
 from kronfit.matrix.samples.chunked import Axes, Samples
 from kronfit.matrix.samples.means import MeanDesign
+from kronfit.matrix.samples.whitened import Whitened, laid_out
 from kronfit.text import option
 
 WEIGHTS = (1.0, 0.85, 0.7, 0.5, 0.35, 0.2, 0.1, 0.05, 0.02, 0.01, 3e-3, 1e-3, 1e-4, 1e-5, 1e-6)
 FOLDS = 5
 _CELLS_HELD_OUT = 200
+_SWEEPS, _SETTLED = 100, 1e-3  # the change of the log-determinant per cell at which sweeps stop
 
 
 def _independent_residuals(data: Problem, df: float) -> Array:
@@ -32,8 +38,35 @@ def _independent_residuals(data: Problem, df: float) -> Array:
     return design.subtract(flat, 0, data.coefficients)
 
 
+def _by_ascent(data: Problem, df: float) -> Iterator[list[Array]]:
+    """The whiteners for each weight in turn, each started from the last."""
+    model, point = start(data, df, WEIGHTS[0])
+    for weight in WEIGHTS:
+        point = ascend(replace(model, weight=weight), point, 1e-3 * weight**0.5, 200).point
+        yield point.whiteners
+
+
+def _by_sweeps(data: Problem) -> Iterator[list[Array]]:
+    """The same for complete normal samples, by flip-flop on the blend, in single precision."""
+    scales, shape = [variances**-0.5 for variances in target_of(data)], data.variances.shape
+    standard = laid_out(data.samples.values * outer(scales)).astype(np.float32)
+    white, traces = Whitened([standard], shape, data.samples.n, 0.0), np.ones(len(shape))
+    for weight in WEIGHTS:
+        for _ in range(_SWEEPS):
+            before = white.objective()
+            for k in range(len(shape)):
+                (blend,) = white.half_grams([k])
+                blend *= 1 - weight
+                share = weight * float(np.prod(np.delete(traces, k)))
+                white.whiten(k, blend + share * unfold.half_gram(white.whiteners[k], 0))
+                traces[k] = unfold.norm(white.whiteners[k]) ** 2 / shape[k]
+            if abs(white.objective() - before) < _SETTLED:
+                break
+        yield [a * scale for a, scale in zip(white.whiteners, scales, strict=True)]
+
+
 def _scores(
-    residuals: Array, axes: Axes, structure: tuple[str, ...], df: float, held_out: Array, _: Any
+    residuals: Array, axes: Axes, models: Sequence[FactorModel], df: float, held_out: Array, _: Any
 ) -> Array:
     """The log density of what is held out, for each weight until that clearly gets worse."""
     if len(residuals) > 1:
@@ -42,14 +75,13 @@ def _scores(
         train, test = residuals.copy(), residuals
         train[0, held_out] = np.nan
         known, df = train, inf
-    data = Problem(Samples(train.reshape(-1, *axes.shape), axes), MeanDesign("zero", 0), structure)
+    data = Problem(Samples(train.reshape(-1, *axes.shape), axes), MeanDesign("zero", 0), models)
     scores = np.full(len(WEIGHTS), -inf)
     if not data.variances.any():
         return np.zeros(len(WEIGHTS))
-    model, point = start(data, df, WEIGHTS[0])
-    for i, weight in enumerate(WEIGHTS):
-        point = ascend(replace(model, weight=weight), point, 1e-3 * weight**0.5, 200).point
-        law = Density(point.whiteners, df)
+    plain = {*data.structure} == {"unstructured"} and data.observed is None and df == inf
+    for i, whiteners in enumerate(_by_sweeps(data) if plain else _by_ascent(data, df)):
+        law = Density(whiteners, df)
         scores[i] = law.terms(test.copy()).logpdf.sum()
         if known is not None:
             scores[i] -= law.terms(known.copy()).logpdf.sum()
@@ -75,7 +107,7 @@ def choose_weight(data: Problem, df: float, rng: np.random.Generator) -> tuple[f
         if len(cells) < 2:
             raise InputError(f"There is too little to cross-validate. {advice}")
         folds = [part[:_CELLS_HELD_OUT] for part in np.array_split(cells, min(FOLDS, len(cells)))]
-    score = partial(_scores, residuals, data.samples.axes, data.structure, df)
+    score = partial(_scores, residuals, data.samples.axes, data.models, df)
     totals = np.sum(seeded_map(score, folds, title="Cross-validating"), axis=0)
     table = np.column_stack([WEIGHTS, totals])
     return WEIGHTS[int(np.argmax(totals))], table[np.isfinite(totals)]

@@ -19,7 +19,7 @@ from kronfit.matrix.existence.witness import Evidence, find_dependence
 from kronfit.matrix.hypothesis.subsets import Blocks, NoTestError
 from kronfit.matrix.samples.chunked import Axes, Samples
 from kronfit.matrix.samples.means import MeanDesign, design_for
-from kronfit.matrix.samples.residuals import Residuals, incomplete, residuals_of
+from kronfit.matrix.samples.residuals import Residuals, residuals_of
 from kronfit.matrix.samples.source import read_samples
 from kronfit.matrix.theory.verdict import Verdict
 from kronfit.text import option
@@ -27,7 +27,10 @@ from kronfit.text import option
 
 @dataclass(frozen=True)
 class Replicates:
-    """Complete samples in memory. `refuted` means that no law of the null could give them."""
+    """Samples in memory, to be completed if they have gaps.
+
+    `refuted` means that no law of the null could give them.
+    """
 
     values: Array
     axes: Axes
@@ -75,13 +78,10 @@ class Replicates:
 
     def take(self, levels: tuple[Any, ...]) -> "Replicates":
         """The data at some levels of each axis, given by slices or positions."""
-        values, labels = self.values, []
+        values = self.values
         for axis, keep in enumerate(levels):
             values = values[(slice(None),) * (axis + 1) + (keep,)]
-            labels.append(self.axes.levels(axis)[keep])
-        lags = {k: own._replace(times=own.times[levels[k]]) for k, own in self.axes.lags.items()}
-        axes = replace(self.axes, shape=values.shape[1:], labels=tuple(labels), lags=lags)
-        return replace(self, values=values, axes=axes)
+        return replace(self, values=values, axes=self.axes.take(dict(enumerate(levels))))
 
     def screened(
         self,
@@ -139,10 +139,10 @@ class Replicates:
         if witness is None and structured:
             return None
         if witness is None:
-            close = " and ".join(self.axes.spell(k, at) for k, at in found.close.items())
+            close = " and ".join(self.axes.spell_one(k, at) for k, at in found.close.items())
             raise NoTestError(
                 "It could not be shown that the likelihood is bounded, as the test needs. "
-                + (f"Drop one of {close}, which are nearly dependent." if close else found.reason)
+                + (f"Drop {close}: there is very nearly a dependence." if close else found.reason)
             )
         words = witness.describe(self.axes)
         if (dependent := witness.dependent_axis()) is None:
@@ -160,20 +160,18 @@ def read_data(
     design = design_for(mean, samples)
     if design.tied:
         raise InputError(
-            "With a mean that is constant along an axis the null law depends on the covariance, "
+            "With a mean that is shared between cells the null law depends on the covariance, "
             f"so the tests do not take one. {option('mean', 'free')} is valid, and costs one "
             "sample."
         )
     size = math.prod(samples.values.shape)
     require_memory(64.0 * size, "A test on these samples", "Test a subset of the samples.")
     data = Replicates(in_memory(samples.values), samples.axes, design)
-    if np.isnan(data.values).any():
-        raise incomplete(samples, "a test")
     if data.dof < 1:
         raise NoTestError(
             f"The mean uses up all {data.n} of the samples, so nothing is left to test. For one "
             "square matrix of mean zero, use kf.test_square."
         )
-    if not data.residuals.any():
+    if not np.isnan(data.values).any() and not data.residuals.any():
         raise NoTestError("The samples do not vary about their mean, so there is nothing to test.")
     return data

@@ -1,6 +1,9 @@
-"""Models for the mean: zero, free, a regression, groups, or constant along some axes."""
+"""Models for the mean: zero, free, a regression, groups, additive, or constant along axes."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -9,7 +12,7 @@ import scipy.linalg
 from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.limits import require_memory
-from kronfit.linalg.blas import matmul
+from kronfit.linalg.blas import along, matmul
 from kronfit.linalg.masked import in_memory
 from kronfit.matrix.samples.chunked import Samples, numeric
 
@@ -19,7 +22,8 @@ class MeanDesign:
     """The mean of the flat samples is `basis @ coefficients`, for a basis with B'B = n I.
 
     No basis stands for a column of ones, or for no column if the rank is 0. `expand` turns the
-    coefficients into those of the user's `terms`. The mean does not vary along the `tied` axes.
+    coefficients into those of the user's `terms`. The mean does not vary along the `tied` axes or,
+    if it is "additive", is a sum of one effect for each of them.
     """
 
     kind: str
@@ -44,6 +48,42 @@ class MeanDesign:
         """A chunk's share of B'Y."""
         return matmul(self.rows(start, len(chunk)).T, chunk)
 
+    def take(self, rows: Array, n: int) -> "MeanDesign":
+        """The same mean for some of its n samples, on a basis that suits those."""
+        if self.basis is None or self.expand is None:
+            return self
+        if not self.rank:
+            return replace(self, basis=self.basis[rows])
+        values, vectors = scipy.linalg.eigh(self.basis[rows].T @ self.basis[rows] / len(rows))
+        keep = values > 1e-10 / n
+        change = vectors[:, keep] / np.sqrt(values[keep])
+        basis, expand = self.basis[rows] @ change, self.expand @ change
+        return replace(self, rank=int(keep.sum()), basis=basis, expand=expand)
+
+    @property
+    def ties(self) -> list[tuple[int, tuple[int, ...]]]:
+        """The projection on this mean, as a weighted sum of averages over some axes."""
+        if self.kind != "additive":
+            return [(1, self.tied)]
+        effects = [(1, tuple(j for j in self.tied if j != k)) for k in self.tied]
+        return [*effects, (1 - len(self.tied), self.tied)]
+
+    def project(self, cells: Array, averages: Sequence[Array]) -> Array:
+        """The part of each array in `cells` that the mean can take up.
+
+        Entry k of `averages` is the matrix that projects on the constants along axis k.
+        """
+        lead = cells.ndim - len(averages)
+
+        def average(part: Array, k: int) -> Array:
+            return along(averages[k], part, lead + k)
+
+        return reduce(np.add, (w * reduce(average, axes, cells) for w, axes in self.ties))
+
+    def parameter_count(self, shape: tuple[int, ...]) -> int:
+        free = (w * prod(m for k, m in enumerate(shape) if k not in axes) for w, axes in self.ties)
+        return self.rank * sum(free)
+
 
 @dataclass(frozen=True, eq=False)
 class Regression:
@@ -59,14 +99,20 @@ class Regression:
     def rank(self) -> int:
         return self.design(None).rank
 
-    def design(self, samples: Samples | None) -> MeanDesign:
+    @property
+    def _columns(self) -> Any:
         given = [self.covariates] if isinstance(self.covariates, str) else self.covariates
-        names = getattr(given, "columns", None)
-        if isinstance(given, list | tuple) and given and all(isinstance(x, str) for x in given):
-            names, given = given, np.column_stack([_named(samples, name) for name in given])
-        else:
-            _refuse_unaligned(samples)
-        X = covariate_rows(given)
+        named = isinstance(given, list | tuple) and all(isinstance(x, str) for x in given)
+        return given if named else None
+
+    def values(self, samples: Samples | None) -> Array:
+        if self._columns:
+            return covariate_rows(np.column_stack([_named(samples, x) for x in self._columns]))
+        _refuse_unaligned(samples)
+        return covariate_rows(self.covariates)
+
+    def design(self, samples: Samples | None) -> MeanDesign:
+        X, names = self.values(samples), self._columns or getattr(self.covariates, "columns", None)
         n, q = X.shape
         names = [f"x{j + 1}" for j in range(q)] if names is None else list(map(str, names))
         # Standard columns make the rank, and so the verdict, independent of their units.
@@ -97,15 +143,16 @@ class Groups:
     def rank(self) -> int:
         return self.design(None).rank
 
+    def values(self, samples: Samples | None) -> Any:
+        if isinstance(self.labels, str):
+            return _named(samples, self.labels)
+        _refuse_unaligned(samples)
+        return self.labels
+
     def design(self, samples: Samples | None) -> MeanDesign:
         from kronfit.matrix.samples.labelled import coded_groups
 
-        if isinstance(self.labels, str):
-            labels = _named(samples, self.labels)
-        else:
-            _refuse_unaligned(samples)
-            labels = self.labels
-        codes, levels = coded_groups(labels, "Groups")
+        codes, levels = coded_groups(self.values(samples), "Groups")
         require_memory(8 * len(codes) * len(levels), "The design of the groups", "Use fewer.")
         weights = np.sqrt(len(codes) / np.bincount(codes))
         basis = (codes[:, None] == np.arange(len(levels))) * weights
@@ -153,10 +200,13 @@ def design_for(mean: Any, samples: Samples) -> MeanDesign:
         return mean
     if isinstance(mean, str) and mean in ("free", "zero"):
         return MeanDesign(mean, int(mean == "free"))
+    if isinstance(mean, str) and mean == "additive":
+        tied = tuple(k for k, m in enumerate(samples.axes.shape) if m > 1)
+        return MeanDesign(mean, 1, tied=tied) if len(tied) > 1 else MeanDesign("free", 1)
     if not isinstance(mean, Regression | Groups | ConstantAlong):
         shown = repr(mean) if isinstance(mean, str) else f"a value of type {type(mean).__name__}"
         raise InputError(
-            "mean must be 'free', 'zero', kf.Regression(X), kf.Groups(labels) or "
+            "mean must be 'free', 'zero', 'additive', kf.Regression(X), kf.Groups(labels) or "
             f"kf.ConstantAlong(axis); got {shown}. To use a known mean, subtract it from Y."
         )
     design = mean.design(samples)
