@@ -15,7 +15,7 @@ from kronfit.kernels.parameter import Between, Decay, Parameter, Positive
 from kronfit.spacetime.estimation import approximation
 from kronfit.spacetime.estimation.laplace import Laplace
 from kronfit.spacetime.estimation.priors import Prior
-from kronfit.spacetime.solvers import choose, iterative, markov
+from kronfit.spacetime.solvers import iterative, markov
 
 DATA, ZEROS = survey(), survey(Intercept=0.0, range=0.5)
 NEW = DATA[:40].assign(x=DATA.x[:40] + 0.03, time=DATA.time[:40] % 3 + 10)
@@ -98,13 +98,9 @@ def test_the_choice_of_solver(sites, times, family, missing, solver):
     )
 
 
-def test_knots(monkeypatch, tmp_path):
+def test_knots(tmp_path):
     data = survey(sites=1200, times=8, missing=7 / 8, range=0.4, Intercept=1.5)
-    monkeypatch.setattr(choose, "AFFORDABLE", 1e-3)
-    monkeypatch.setattr(choose, "MAX_KNOTS", 200)
-    monkeypatch.setattr(choose, "MIN_KNOTS", 200)
-    knotted = kf.glmm(USUAL, data, "poisson")
-    monkeypatch.undo()
+    knotted = kf.glmm(USUAL.replace("y)", "y, knots=200)"), data, "poisson")
     assert "200 knots" in knotted.summary()
     exact = estimates(kf.glmm(USUAL, data, "poisson"))
     finer = kf.glmm(USUAL.replace("y)", "y, knots=600)"), data, "poisson")

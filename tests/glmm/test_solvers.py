@@ -11,7 +11,9 @@ from kronfit.kernels import KERNELS, factor
 from kronfit.linalg import fronts
 from kronfit.spacetime.estimation.laplace import Laplace
 from kronfit.spacetime.families import FAMILIES
+from kronfit.spacetime.fields import cliques, kriging, summed
 from kronfit.spacetime.posterior.sums import sum_errors
+from kronfit.spacetime.solvers import choose
 
 SPACE_TIME = "exponential(x, y):ar1(time)"
 TERMS = [
@@ -65,10 +67,27 @@ MAPPED = ["hats(z):ar1(time)", f"{SPACE_TIME} + z:hats(time):iid(kind)"]
 CASES += [(terms, "poisson", solver) for terms in MAPPED for solver in ("markov", "dense")]
 CASES += [(TERMS[-1], "student", "markov")]
 CASES += [(terms, "nbinom2", "markov") for terms in KNOTTED]
+SCATTERED = [*TERMS[1:5], *TERMS[11:13], *TERMS[14:17], f"{SPACE_TIME} + icar(site):rw1(time)"]
+SCATTERED += [f"matern(x, y) + z:{SPACE_TIME} + matern(x, y):iid(time):cs(kind)"]
+CASES += [(terms, "poisson", "neighbours") for terms in SCATTERED]
+CASES += [(TERMS[-3], family, "neighbours") for family in ("gaussian", "student")]
+
+
+@pytest.fixture(autouse=True)
+def every_cell_a_neighbour(request, monkeypatch):
+    """Conditioning is then exact, so that it too can be held to the oracle."""
+    if "neighbours" in request.node.name:
+        monkeypatch.setattr(choose, "SMALL", 0)
+        monkeypatch.setattr(summed, "TABULATED", 3)
+        monkeypatch.setattr(cliques, "ENTRIES", 100_000)
+        monkeypatch.setattr("kronfit.spacetime.estimation.model.FIRST_NEIGHBOURS", 150)
+        for name in ("WHOLE", "RESIDUAL"):
+            monkeypatch.setattr(kriging, name, 200)
 
 
 def build(terms, family, solver, **options):
     data = table(family, complete=solver == "spectral", sites=16 if "knots" in terms else 7)
+    solver = solver.replace("neighbours", "sparse")
     weights = None if solver == "spectral" else "w"
     return data, model_of(f"r ~ z + {terms}", data, family, weights, solver=solver, **options)
 
@@ -99,10 +118,12 @@ def test_value_gradient_and_posterior(terms, family, solver, monkeypatch):
     data, model = build(terms, family, solver)
     x, objective = somewhere(model), Laplace(model, reml=False)
     point, oracle = objective.evaluate(x, None, 1e-14), Oracle(model, x)
-    assert model.solver.name == solver
-    assert point.value == pytest.approx(oracle.value, abs=1e-7)
-    numeric = slope(lambda at: objective.evaluate(at, point, 1e-14).value, x)
-    np.testing.assert_allclose(point.gradient, numeric, atol=2e-5, rtol=1e-5)
+    assert model.solver.name == solver or (solver == "neighbours" and model.job.summed)
+    assert point.value == pytest.approx(oracle.value, abs=2e-5 if model.job.summed else 1e-7)
+    # A cell that its neighbours determine costs the value eight digits, so the step is longer.
+    step, error = (1e-3, 2e-4) if model.job.summed else (1e-5, 2e-5)
+    numeric = slope(lambda at: objective.evaluate(at, point, 1e-14).value, x, step)
+    np.testing.assert_allclose(point.gradient, numeric, atol=error, rtol=1e-5)
 
     new, direction = coded_new(data, model), np.random.default_rng(1).normal(size=len(x))
     mode, covariance = oracle.posterior(new)
@@ -129,6 +150,7 @@ def test_value_gradient_and_posterior(terms, family, solver, monkeypatch):
         (TERMS[-3], "gaussian", "spectral"),
         (TERMS[-1], "student", "dense"),
         (KNOTTED[1], "poisson", "markov"),
+        (TERMS[-3], "poisson", "neighbours"),
     ],
 )
 def test_reml_is_a_flat_prior_on_the_coefficients(terms, family, solver):
@@ -143,17 +165,20 @@ def test_reml_is_a_flat_prior_on_the_coefficients(terms, family, solver):
 
 
 @pytest.mark.parametrize(
-    ("terms", "family"),
-    [(terms, "poisson") for terms in (*TERMS[:5], TERMS[7], *TERMS[11:], *KNOTTED, *MAPPED)]
-    + [(TERMS[0], "student")],
+    ("terms", "family", "solver"),
+    [(t, "poisson", "iterative") for t in (*TERMS[:5], TERMS[7], *TERMS[11:], *KNOTTED, *MAPPED)]
+    + [(TERMS[0], "student", solver) for solver in ("iterative", "neighbours-iterative")]
+    + [(terms, "poisson", "neighbours-iterative") for terms in SCATTERED[4:]],
 )
-def test_the_iterative_solver_is_within_its_monte_carlo_error(terms, family):
-    data, model = build(terms, family, "iterative")
+def test_the_iterative_solvers_are_within_their_monte_carlo_error(terms, family, solver):
+    data, model = build(terms, family, solver)
     x = somewhere(model)
     point = Laplace(model, reml=False).evaluate(x, None, 1e-6)
     exact = Laplace(build(terms, family, "markov")[1], reml=False).evaluate(x, None, 1e-14)
     assert abs(point.value - exact.value) < 4 * point.error + 1e-4
-    assert point.error < 0.5
+    assert (
+        point.error * getattr(model.solver, "main", model.solver).probes[0] ** 0.5 < 0.5 * 128**0.5
+    )
     np.testing.assert_allclose(point.eta, exact.eta, atol=1e-3)
     assert np.abs(point.gradient - exact.gradient).max() < 0.6
     new = coded_new(data, model)
@@ -171,6 +196,7 @@ def test_the_iterative_solver_is_within_its_monte_carlo_error(terms, family):
         (TERMS[-1], "student", "dense"),
         (TERMS[7], "poisson", "iterative"),
         (KNOTTED[0], "poisson", "markov"),
+        (TERMS[-3], "poisson", "neighbours"),
         (MAPPED[0], "poisson", "markov"),
         ("exponential(z):matern(w):ar1(time)", "poisson", "dense"),
     ],

@@ -18,22 +18,24 @@ def test_any_graph(n, degree, leaf, seed):
     matrix = np.triu(rng.normal(size=(n, n)) * (rng.random((n, n)) < degree / n), 1)
     matrix += matrix.T
     matrix += np.diag(np.abs(matrix).sum(axis=1) + 0.1)
-    with mock.patch.object(fronts, "LEAF", leaf):
-        plan = fronts.Fronts(sparse.csr_array(matrix))
     i, j = np.nonzero(np.triu(matrix))
-    places = plan.places(i, j)
-    factor, inverse = SparseCholesky(plan, places, matrix[i, j]), np.linalg.inv(matrix)
-    assert not len(places.outside)
+    with mock.patch.object(fronts, "LEAF", leaf):
+        plan = fronts.Fronts(i, j, n)
+    factor, inverse = SparseCholesky(plan, matrix[i, j]), np.linalg.inv(matrix)
     assert factor.logdet == pytest.approx(np.linalg.slogdet(matrix)[1], abs=1e-8)
-    b, asked = rng.normal(size=(n, 3)), rng.integers(n, size=(2, 500))
+    b = rng.normal(size=(n, 3))
     np.testing.assert_allclose(factor.solve(b), inverse @ b, atol=1e-9)
-    np.testing.assert_allclose(factor.inverse_at(plan.places(*asked)), inverse[*asked], atol=1e-9)
+    np.testing.assert_allclose(factor.inverse_at_entries(), inverse[i, j], atol=1e-9)
+    for count in (20, 900):  # by solves, and by factorising again
+        v = rng.normal(size=(count, n)) * (rng.random((count, n)) < 3 / n)
+        forms = factor.forms(sparse.csr_array(v))
+        np.testing.assert_allclose(forms, np.vecdot(v @ inverse, v), atol=1e-9)
     with pytest.raises(np.linalg.LinAlgError):
-        SparseCholesky(plan, places, matrix[i, j] * np.where((i == j) & (i == n // 2), -1, 1))
+        SparseCholesky(plan, matrix[i, j] * np.where((i == j) & (i == n // 2), -1, 1))
 
 
 def test_the_factor_of_a_lattice_stays_sparse():
     line = sparse.eye_array(100, k=1)
-    plan = fronts.Fronts(sparse.kronsum(line, line))
+    plan = fronts.Fronts(*sparse.kronsum(line, line).nonzero(), 100**2)
     assert sum(front.size * front.width for front in plan.fronts) < 100 * 100**2
     assert max(front.width for front in plan.fronts) < 220

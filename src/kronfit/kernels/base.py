@@ -89,7 +89,7 @@ class Kernel(ABC):
     def displaced(self, steps: Array) -> Any:
         """The `geometry` of pairs of points from their differences, with the coordinates along
         the first axis; or None, if differences are not enough."""
-        return None
+        return lengths(steps) if type(self).geometry is Kernel.geometry else None
 
     @abstractmethod
     def evaluate(self, geometry: Any, values: Values) -> Array:
@@ -188,6 +188,11 @@ class Decaying(Stationary):
         phi = self.evaluate(gaps, values)
         slope = self.derivative(gaps, values, name, phi)
         return Chain(np.r_[0.0, slope], np.r_[0.0, -2 * phi * slope])
+
+
+def lengths(steps: Array) -> Array:
+    """Of vectors whose coordinates run along the first axis."""
+    return np.sqrt(np.einsum("j...,j...->...", steps, steps))
 
 
 def _points(coordinates: ArrayLike) -> Array:

@@ -67,6 +67,11 @@ class Factor:
         """Whether the kernel is known to be a covariance. A user's own is tested in `matrix`."""
         return type(self.kernel).__module__.startswith("kronfit.")
 
+    @property
+    def pairwise(self) -> bool:
+        """Whether the variance is 1, and the difference of two points gives their correlation."""
+        return self.kernel.stationary and self.kernel.displaced(self.points[:1].T) is not None
+
     @cached_property
     def matrix(self) -> Array:
         matrix = self.kernel.evaluate(self.geometry, self.values)
@@ -217,7 +222,7 @@ class Factor:
         chain = self.kernel.chain(joint[order], self.values) if len(joint) >= LONG else None
         if chain is not None:
             return position, len(joint), markov_root(chain, order)
-        if len(new) > MOST_JOINT and self.kernel.displaced(new[:1].T) is not None:
+        if len(new) > MOST_JOINT and self.pairwise:
             return position, *self._by_neighbours(new)
         what = f"A joint draw at {len(joint):,} distinct points"
         require_memory(40.0 * len(joint) ** 2, what, "Draw at fewer sites.")

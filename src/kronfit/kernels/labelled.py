@@ -24,6 +24,9 @@ class _Exchangeable(Stationary):
     def geometry(self, a: Array, b: Array) -> Any:
         return (a[:, None] == b).all(axis=2)
 
+    def displaced(self, steps: Array) -> Any:
+        return ~steps.any(axis=0)
+
 
 class IID(_Exchangeable):
     """Independent levels."""

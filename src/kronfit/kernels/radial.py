@@ -12,7 +12,7 @@ from scipy.spatial import KDTree
 from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.errors import InputError
-from kronfit.kernels.base import Decaying, Stationary, Values
+from kronfit.kernels.base import Decaying, Stationary, Values, lengths
 from kronfit.kernels.parameter import Parameter, Positive, Real
 from kronfit.kernels.spline import KNOTS, Spline
 
@@ -75,7 +75,7 @@ class Radial(Stationary):
         return super().geometry(a, b)
 
     def displaced(self, steps: Array) -> Any:
-        return list(steps) if self.anisotropic else np.sqrt(np.einsum("j...,j...", steps, steps))
+        return list(steps) if self.anisotropic else lengths(steps)
 
     def _scaled(self, geometry: Any, values: Values) -> Array:
         if self.anisotropic:

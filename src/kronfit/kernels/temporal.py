@@ -109,6 +109,9 @@ class Periodic(Stationary):
     def geometry(self, a: Array, b: Array) -> Any:
         return 2 * np.sin(np.pi / self.period * super().geometry(a, b)) ** 2
 
+    def displaced(self, steps: Array) -> Any:
+        return 2 * np.sin(np.pi / self.period * steps[0]) ** 2
+
     def evaluate(self, geometry: Any, values: Values) -> Array:
         return np.exp(-np.minimum(geometry / values["length"] ** 2, 70.0))
 

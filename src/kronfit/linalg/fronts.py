@@ -2,7 +2,8 @@
 tree of dense fronts (Duff and Reid 1983; Liu 1992). The order is METIS's nested dissection."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -32,21 +33,18 @@ class Front:
         return self.size + len(self.boundary)
 
 
-class Places(NamedTuple):
-    """Some entries of the matrix. For each front: which of them it holds, and their rows and
-    columns in it. The entries `outside` are in none; `pairs` are those in the new order."""
-
-    size: int
-    by_front: list[Array]
-    outside: Array
-    pairs: Array
-
-
 class Fronts:
-    """`order` lists the variables as they are eliminated, and `rank` is its inverse."""
+    """For a matrix of this `size` with entries at `rows` and `columns`, which name each pair once.
+    The fronts also hold the entries of the matrix `zeros`.
 
-    def __init__(self, pattern: Any) -> None:
-        links = sparse.triu(pattern + pattern.T, 1, "csr")
+    `order` lists the variables as they are eliminated, and `rank` is its inverse.
+    """
+
+    def __init__(self, rows: Array, columns: Array, size: int, zeros: Any = None) -> None:
+        self.entries = rows, columns
+        pattern = sparse.csr_array((np.ones(len(rows), np.float32), self.entries), (size, size))
+        pattern = pattern + pattern.T
+        links = sparse.triu(pattern if zeros is None else pattern + zeros, 1, "csr")
         dissected = _nested_dissection(links + links.T)
         front, parents = _amalgamated(_elimination_tree(_reordered(links, dissected)))
         self.order = dissected[np.argsort(front, kind="stable")]
@@ -70,22 +68,38 @@ class Fronts:
         self._front = np.sort(front)
         self._keys = np.concatenate([k * len(front) + held for k, held in enumerate(members)])
         self._first_keys = np.cumsum([0, *map(len, members)])
-        self._starts = np.array([own.start for own in spans])
+        s, b = np.array([(front.size, len(front.boundary)) for front in self.fronts], float).T
+        #: For the factor with the inverse on its fronts, and for one solve.
+        self.flops, self.solve_flops = (s**3 + 4 * s * s * b + 3 * s * b * b).sum(), 4 * s @ (s + b)
 
-    def places(self, rows: Array, columns: Array) -> Places:
-        pairs = np.sort([self.rank[rows], self.rank[columns]], axis=0)
-        front = self._front[pairs[0]]
-        keys = front * len(self.rank) + pairs[1]
+    def _positions(self, front: Array, rank: Array) -> Array:
+        """Where these variables are in these fronts, or -1."""
+        keys = front * len(self.rank) + rank
         at = np.minimum(np.searchsorted(self._keys, keys), len(self._keys) - 1)
-        inside, outside = (
-            np.flatnonzero(own) for own in (self._keys[at] == keys, self._keys[at] != keys)
+        return np.where(self._keys[at] == keys, at - self._first_keys[front], -1)
+
+    @cached_property
+    def places(self) -> list[Array]:
+        """For each front: which of the entries it holds, and their rows and columns in it."""
+        first, second = (self.rank[own] for own in self.entries)
+        low, high = np.minimum(first, second), np.maximum(first, second)
+        order = np.argsort(low * len(self.rank) + high)
+        front, starts = self._front[low[order]], np.array([f.own.start for f in self.fronts])
+        found = np.array([order, low[order] - starts[front], self._positions(front, high[order])])
+        return np.split(found, np.searchsorted(front, np.arange(1, len(self.fronts))), axis=1)
+
+    def holders(self, vectors: sparse.csr_array) -> tuple[Array, Array]:
+        """For each row, the front that holds all its entries, or -1; and each entry's place."""
+        counts, rank = np.diff(vectors.indptr), self.rank[vectors.indices]
+        row, first = (
+            np.repeat(np.arange(len(counts)), counts),
+            np.full(len(counts), len(self.rank) - 1),
         )
-        found = np.array(
-            [np.arange(len(rows)), pairs[0] - self._starts[front], at - self._first_keys[front]]
-        )
-        found = found[:, inside[np.argsort(front[inside], kind="stable")]]
-        ends = np.cumsum(np.bincount(front[inside], minlength=len(self.fronts)))
-        return Places(len(rows), np.split(found, ends[:-1], axis=1), outside, pairs[:, outside])
+        np.minimum.at(first, row, rank)
+        front = self._front[first]
+        position = self._positions(front[row], rank)
+        front[row[position < 0]] = -1
+        return front, position
 
 
 def _nested_dissection(graph: Any) -> Array:

@@ -1,22 +1,26 @@
 """The Cholesky factorisation of a sparse matrix by dense fronts, with entries of its inverse by
 Takahashi's recursion (Rue and Held 2005, chapter 2). A front holds only its upper triangle."""
 
+from collections.abc import Iterator
+
 import numpy as np
+from scipy import sparse
 
 from kronfit.arrays import Array
-from kronfit.linalg.blas import matmul, product_for
-from kronfit.linalg.fronts import Front, Fronts, Places
+from kronfit.linalg.blas import CACHED, matmul, product_for
+from kronfit.linalg.fronts import Front, Fronts
 from kronfit.linalg.symmetric import invert_triangle, mirror, symmetric_times
 from kronfit.linalg.unlocked import call
 
 SOLVED_AT_ONCE = 1 << 22  # entries of the inverse's columns
+MOST_SOLVES = 200
 
 
 class SparseCholesky:
-    """Of the matrix with these `values` at `places`, which name each pair once."""
+    """Of the matrix with these `values` at the plan's entries."""
 
-    def __init__(self, plan: Fronts, places: Places, values: Array) -> None:
-        self._plan, self.logdet = plan, 0.0
+    def __init__(self, plan: Fronts, values: Array) -> None:
+        self._plan, self._values, self.logdet = plan, values, 0.0
         #: For each front [A B; B' C], the rows [A^-1, -A^-1 B].
         self._rows: list[Array] = []
         open_fronts: dict[int, Array] = {}
@@ -26,7 +30,7 @@ class SparseCholesky:
                 open_fronts[k] = np.zeros((plan.fronts[k].width, plan.fronts[k].width + 1))
             return open_fronts[k]
 
-        for k, (front, (which, i, j)) in enumerate(zip(plan.fronts, places.by_front, strict=True)):
+        for k, (front, (which, i, j)) in enumerate(zip(plan.fronts, plan.places, strict=True)):
             matrix = opened(k)
             matrix[i, j] += values[which]
             self._eliminate(front, open_fronts.pop(k))
@@ -63,36 +67,65 @@ class SparseCholesky:
                 x[front.own] += product_for(front.width)(rows, known)
         return x[self._plan.rank]
 
-    def inverse_at(self, places: Places) -> Array:
-        """Entries outside every front cost a solve for each of their columns."""
-        fronts, found = self._plan.fronts, np.empty(places.size)
-        path: list[tuple[int, Array]] = []
+    def _inverses(self, whole: bool) -> Iterator[tuple[int, Array]]:
+        """The inverse on each front, from the last. Unless `whole`, a leaf has only its rows."""
+        fronts, path = self._plan.fronts, list[tuple[int, Array]]()
         for k in reversed(range(len(fronts))):
-            front, rows, (which, i, j) = fronts[k], self._rows[k], places.by_front[k]
+            front, rows = fronts[k], self._rows[k]
             while path and path[-1][0] != front.parent:
                 path.pop()
             s, inverse = front.size, rows
             if len(front.boundary):
                 later = path[-1][1].take(front.in_parent, axis=0).take(front.in_parent, axis=1)
                 across = symmetric_times(later.T, rows[:, s:])
-                is_leaf = k == 0 or fronts[k - 1].parent != k
-                inverse = np.empty((s if is_leaf else front.width, front.width))
-                inverse[:s, :s], inverse[:s, s:] = (
-                    rows[:, :s] + matmul(across, rows[:, s:].T),
-                    across,
-                )
-                if not is_leaf:
+                short = not whole and (k == 0 or fronts[k - 1].parent != k)
+                inverse = np.empty((s if short else front.width, front.width))
+                inverse[:s, :s] = rows[:, :s] + matmul(across, rows[:, s:].T)
+                inverse[:s, s:] = across
+                if not short:
                     inverse[s:, s:] = later
             path.append((k, inverse))
+            yield k, inverse
+
+    def inverse_at_entries(self) -> Array:
+        """Where the matrix was given."""
+        found = np.empty(len(self._values))
+        for k, inverse in self._inverses(False):
+            which, i, j = self._plan.places[k]
             found[which] = inverse[i, j]
-        first, second = self._plan.order[places.pairs]
-        columns, column = np.unique(second, return_inverse=True)
-        step = max(SOLVED_AT_ONCE // len(self._plan.order), 1)
-        for start in range(0, len(columns), step):
-            some, own = columns[start : start + step], column // step == start // step
-            unit = np.zeros((len(self._plan.order), len(some)))
-            unit[some, range(len(some))] = 1.0
-            found[places.outside[own]] = self.solve(unit)[first[own], column[own] - start]
+        return found
+
+    def forms(self, vectors: sparse.csr_array) -> Array:
+        """v' H^-1 v for each row v.
+
+        The inverse is known only on the fronts. So a row that no front holds takes a solve; or, if
+        there are many, the matrix is factorised again with zeros that link each row's entries.
+        """
+        plan, found = self._plan, np.zeros(vectors.shape[0])
+        vectors.eliminate_zeros()
+        front, position = plan.holders(vectors)
+        counts, outside = np.diff(vectors.indptr), np.flatnonzero(front < 0)
+        if len(outside) > MOST_SOLVES:
+            reach = abs(vectors).sign()
+            wider = Fronts(*plan.entries, len(plan.order), reach.T @ reach)
+            if wider.flops < len(outside) * plan.solve_flops:
+                return SparseCholesky(wider, self._values).forms(vectors)
+        for some in np.array_split(outside, len(outside) * len(plan.order) // SOLVED_AT_ONCE + 1):
+            if len(some):
+                columns = vectors[some].T.toarray("C")
+                found[some] = np.einsum("ik,ik->k", columns, self.solve(columns))
+        order = np.argsort(front, stable=True)
+        ends = np.searchsorted(front[order], np.arange(len(plan.fronts) + 1))
+        for k, inverse in self._inverses(True) if len(outside) < len(found) else ():
+            held = order[ends[k] : ends[k + 1]]
+            rank = np.arange(counts[held].max(initial=0))
+            for some in np.array_split(held, len(held) * len(rank) ** 2 // CACHED + 1):
+                at = np.minimum(vectors.indptr[some, None] + rank, vectors.nnz - 1)
+                present = rank < counts[some, None]
+                v, where = vectors.data[at] * present, position[at] * present
+                first, second = where[:, :, None], where[:, None]
+                upper = np.minimum(first, second) * (inverse.shape[1] - 1) + first + second
+                found[some] = np.vecdot((inverse.take(upper) @ v[..., None])[..., 0], v)
         return found
 
 

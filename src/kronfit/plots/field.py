@@ -127,7 +127,7 @@ class _View:
             values = np.array([moments.mode, np.sqrt(moments.variance)])
         else:
             values = np.empty((1, len(when)))
-            for block in fit.latent.blocks(rows, layout.k):
+            for block in fit.latent.blocks(rows, fit.latent.targets(rows, layout.k), False):
                 values[0, block.rows] = block.mode
         return values.reshape(-1, len(times), count)
 

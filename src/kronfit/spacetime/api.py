@@ -14,14 +14,18 @@ from kronfit.spacetime.estimation.model import METHODS, Options, build_model
 from kronfit.spacetime.estimation.parameters import Parameters, key_text
 from kronfit.spacetime.families import HURDLES, Family, Response, get_family
 from kronfit.spacetime.families.linked import UNITLESS
+from kronfit.spacetime.fields.neighbours import SummedGrid, choose_neighbours
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.formula.design import Design, build_design
 from kronfit.spacetime.posterior.draws import prior_eta
 from kronfit.spacetime.results.fit import Fit
 from kronfit.spacetime.results.hurdle import HurdleFit, Parts, rows_of, without_offsets
+from kronfit.spacetime.solvers.choose import Job, scattered
 from kronfit.text import option
 
 WIDEST_OFFSET = 30.0  # beyond this, exposures would differ by a factor of ten trillion
+#: Beyond so many scattered sites, each is simulated given so many earlier ones.
+MOST_SITES_EXACT, SIMULATED_NEIGHBOURS = 8000, 48
 
 
 def glmm(
@@ -179,5 +183,9 @@ def simulate(
         raise InputError(f"params= needs a value for: {'; '.join(absent)}.")
     beta = np.array([number(name, given[name]) for name in design.columns])
     theta, generator = model.natural(np.zeros(0)), generator_from(rng)
-    eta = prior_eta(model.grids, beta, theta, rows, whole_number("n", n), generator)
+    job, summed = Job(model.grids, None, 0, 0), scattered(model.grids)
+    if any(max(grid.shape[1:]) > MOST_SITES_EXACT for grid in summed):
+        lines = choose_neighbours(summed, theta, SIMULATED_NEIGHBOURS)
+        job = job._replace(summed=SummedGrid(summed, lines, theta))
+    eta = prior_eta(job, beta, theta, rows, whole_number("n", n), generator)
     return chosen.sample(eta, model.family_values(theta), rows.trials, generator)

@@ -11,9 +11,9 @@ from kronfit.errors import ConvergenceError
 from kronfit.spacetime.estimation.approximation import Guess
 from kronfit.spacetime.estimation.failures import Confounded
 from kronfit.spacetime.estimation.model import Model, build_model
+from kronfit.spacetime.estimation.neighbours import optimum_of
 from kronfit.spacetime.estimation.optimum import Optimum
 from kronfit.spacetime.estimation.parameters import axis_key
-from kronfit.spacetime.estimation.restarts import best_optimum
 
 LOGISTIC_VARIANCE = math.pi**2 / 3
 UNBOUNDED = 0.75  # the standard error of a log variance
@@ -25,7 +25,7 @@ def estimate(
 ) -> tuple[Model, Optimum]:
     """`start` gives an x to start from, if there is any, with a guess of eta there."""
     try:
-        optimum = best_optimum(model, start(model), errors)
+        model, optimum = optimum_of(model, start(model), errors)
     except Confounded as tie:
         if not (held := _absorbed(model, tie.slots)):
             raise
@@ -37,7 +37,7 @@ def estimate(
     if errors and (axes := _at_zero(model, optimum)):
         other = _restated(model, alternating=[*model.options.alternating, *axes.values()])
         with suppress(ConvergenceError):
-            found = best_optimum(other, None, errors)
+            other, found = optimum_of(other, None, errors)
             # The two models meet at 0, so a peak inside the second is the higher.
             if not found.undetermined[other.parameters.positions(axes)].all():
                 return other, found
@@ -65,7 +65,8 @@ def like_noise(model: Model, optimum: Optimum) -> list[int]:
 
 
 def _restated(model: Model, **changes: Any) -> Model:
-    return build_model(model.design, model.rows, model.family, replace(model.options, **changes))
+    options = replace(model.options, conditioning=None, **changes)
+    return build_model(model.design, model.rows, model.family, options)
 
 
 def _absorbed(model: Model, tied: Sequence[int]) -> dict[str, float]:

@@ -17,12 +17,14 @@ from kronfit.spacetime.estimation.start import Start, find_start
 from kronfit.spacetime.families import Family, Response
 from kronfit.spacetime.fields.grid import Grid
 from kronfit.spacetime.fields.knots import on_knots, place_knots, spatial_axis
+from kronfit.spacetime.fields.neighbours import SummedGrid, choose_neighbours
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.formula.design import Design
 from kronfit.spacetime.solvers.base import Cost, Solver
-from kronfit.spacetime.solvers.choose import Job, choose, knot_counts
+from kronfit.spacetime.solvers.choose import Job, choose, needs_neighbours, scattered
 
 METHODS = "auto", "laplace", "ep"
+FIRST_NEIGHBOURS = 20
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Options:
     alternating: Sequence[str] = ()
     #: The variances, by name, that the data cannot bound, and that have the prior `RESTRAINT`.
     restrained: Sequence[str] = ()
+    #: The neighbours that scattered terms are conditioned on, once they are settled.
+    conditioning: Array | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +115,7 @@ def build_model(
     columns = len(coefficients.columns) + len(parameters.free) + 4
     job = Job(parameters.grids, weights if family.quadratic else None, columns, options.seed)
     knots, job = _with_knots(design, job, options)
+    job = _with_neighbours(design, job, options, parameters, solver or options.solver)
     parts = coefficients, limits, parameters, knots, job, *choose(job, solver or options.solver)
     unit = start.variance**0.5
     return Model(design, rows, family, options, response, weights, *parts, unit, start.guess)
@@ -155,14 +160,26 @@ def _fixed_effects(
 def _with_knots(design: Design, job: Job, options: Options) -> tuple[dict[str, Array | None], Job]:
     """Each spatial term's knots, if it has any, and the job with those terms moved onto them."""
     placed, terms, grids = dict(options.knots), design.terms, list(job.grids)
-    automatic = any(t.knots == "auto" and t.label not in placed for t in terms)
-    counts = knot_counts(job, options.solver) if automatic else [None] * len(terms)
     for k, term in enumerate(terms):
         if (axis := spatial_axis(grids[k])) is None:
             continue
-        count = counts[k] if term.knots == "auto" else term.knots
+        count = term.knots
         if isinstance(count, int) and count < axis.factor.size and term.label not in placed:
             placed[term.label] = place_knots(axis.factor.points, count)
         if (knots := placed.setdefault(term.label, None)) is not None:
             grids[k] = on_knots(grids[k], axis, knots)
     return placed, job._replace(grids=grids)
+
+
+def _with_neighbours(
+    design: Design, job: Job, options: Options, parameters: Parameters, solver: str
+) -> Job:
+    """`knots=None` in the formula asks for no approximation."""
+    lines, theta = options.conditioning, parameters.starting()
+    if lines is None:
+        refused = solver == "auto" and any(term.knots is None for term in design.terms)
+        if refused or not needs_neighbours(job, solver):
+            return job
+        lines = choose_neighbours(scattered(job.grids), theta, FIRST_NEIGHBOURS)
+    summed = SummedGrid(scattered(job.grids), lines, theta)
+    return job._replace(summed=summed, provisional=options.conditioning is None)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,13 +18,15 @@ from kronfit.spacetime.estimation.laplace import Laplace
 from kronfit.spacetime.estimation.model import Model
 from kronfit.spacetime.search.maximum import Maximum, maximise
 from kronfit.spacetime.search.objective import Bounds, Stalled, Step, Undefined
-from kronfit.spacetime.search.quadratic import covariance_root, dependent
+from kronfit.spacetime.search.quadratic import Peak, covariance_root, dependent
 from kronfit.spacetime.solvers.choose import choose, exact_logdet
 
 COLD, WARM = 30.0, 0.1  # the first evaluation's slack, without and with a guess of eta
 # Below this gain a search has levelled out, and may yet rise by this many times the gain.
 LEVELLED, HOPE = 0.03, 10.0
 HIGHER = 1e-3  # than another peak, to be worth changing for
+NEARLY = 4.0  # the gain that a search which has nearly arrived may have left
+CARRIED, CARRYING_STEPS = 0.02, 6  # the gain left to a step on another model's curvature
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class Optimum:
     sites: Array | None = None
     #: Whether Laplace's estimates were found to be as good as those of expectation propagation.
     vetted: bool = False
+    #: The most that the last doubling of the neighbours moved an estimate, in standard errors.
+    doubling: float = 0.0
 
     @property
     def value(self) -> float:
@@ -94,6 +99,52 @@ def search(
         with suppress(ConvergenceError):  # the `laplace` finding will say that it is in doubt
             return _run(model, "laplace", start, guess, errors, report)
         raise
+
+
+class _Arrived(Exception):
+    pass
+
+
+def approach(model: Model, x: Array, guess: Guess, report: Progress) -> Optimum:
+    """A point near the peak, by Laplace's method for as long as that is safe."""
+    wanted, reml, trace = model.options.method, model.options.reml, list[Step]()
+    method = "ep" if wanted == "ep" or guess.weights is not None else "laplace"
+    point, start = cast(Any, guess), x[model.p * reml :]
+
+    def watch(step: Step, at: Evaluation) -> None:
+        nonlocal point
+        if wanted == "auto" and method == "laplace" and at.skewness > SKEWED:
+            raise LaplaceInDoubt(None)
+        point = at
+        trace.append(step)
+        if step.expected_gain < NEARLY:
+            raise _Arrived
+
+    with suppress(_Arrived):
+        with suppress(LaplaceInDoubt):
+            return _run(model, method, start, guess, False, report, watch)
+        method = "ep"
+        return _run(model, method, point.x if trace else start, point, False, report, watch)
+    peak = Peak(np.zeros_like(point.curvature), np.zeros(len(point.x), bool), None)
+    return _optimum(model, method, Maximum(point, 0 * point.x, peak), trace)
+
+
+def carried_over(model: Model, other: Optimum) -> Optimum:
+    """The peak by Newton steps from that of an `other` model, whose covariance it keeps."""
+    objective = approximation(model, other.method, model.options.reml)
+    own, bounds, trace = slice(model.p - objective.p, None), _bounds(objective), [*other.trace]
+    x, near = other.x[own], cast(Any, other.guess)
+    peak = Peak(other.root[own] @ other.root[own].T, other.undetermined[own], None)
+    with suppress(Undefined):
+        for _ in range(CARRYING_STEPS):
+            near = objective.evaluate(x, near, max(CARRIED / 10, objective.settled))
+            step = np.clip(x + peak.covariance @ near.gradient, bounds.low, bounds.high) - x
+            trace.append(Step(near.value, float(step @ near.gradient) / 2))
+            if trace[-1].expected_gain < max(CARRIED, objective.settings.newton_gain):
+                found = _optimum(model, other.method, Maximum(near, step, peak), trace)
+                return replace(found, vetted=other.vetted)
+            x = x + step
+    raise ConvergenceError("The estimates did not settle.")
 
 
 class _NoHigher(Exception):

@@ -217,6 +217,9 @@ class Parameters(Sequence[Parameter]):
         theta[self.free] = [p.scale.natural(v) for p, v in self._pairs(x)]
         return theta
 
+    def starting(self) -> Array:
+        return self.natural(self.working([p.start for p in self]))
+
     def slopes(self, x: Array) -> Array:
         """The derivative of each free parameter in its working value."""
         return np.array([p.scale.slope(value) for p, value in self._pairs(x)])

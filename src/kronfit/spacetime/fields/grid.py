@@ -168,6 +168,8 @@ class Grid:
         self.size = math.prod(self.shape)
         self.times, self.section = self.shape[0], math.prod(self.shape[1:])
         self.slots = [slot, *(s for d in self.dimensions for s in d.slots.values())]
+        #: Those that multiply the whole covariance, and the others.
+        self.scale_slots, self.shape_slots = self.slots[:1], self.slots[1:]
         #: Whether each row reads one cell, at its own points.
         self.direct = all(d.loadings is None for d in self.dimensions)
         #: Whether the cells stand in for a finer field, so that each row has a remainder too.
@@ -208,6 +210,8 @@ class Field:
         variance = float(theta[self.grid.slot])
         same = factors == self.factors and variance == self.variance
         return self if same else Field(self.grid, variance, factors)
+
+    nudged = at
 
     @property
     def chain(self) -> Chain:
@@ -312,7 +316,11 @@ def distinct_cells(
     """One row of each set that shares its random part and `columns`, and each row's set."""
     keys = [d.index for grid in grids for d in grid.dimensions[::-1]]
     numbers = [*columns, *(grid.multiplier for grid in grids if grid.multiplier is not None)]
-    keys += [np.unique(column, return_inverse=True)[1] for column in numbers]
+    return distinct([*keys, *(np.unique(own, return_inverse=True)[1] for own in numbers)], rows)
+
+
+def distinct(keys: Iterable[Array], rows: int) -> tuple[Array, Array]:
+    """The first row of each set that has the same whole numbers in `keys`, and each row's set."""
     code = np.zeros(rows, np.int64)
     for key in keys:
         code = code * (int(key.max()) + 1) + key

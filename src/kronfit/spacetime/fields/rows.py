@@ -19,7 +19,7 @@ class TermRows:
     multiplier: Array | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rows:
     """`kept` gives each row's position in the user's table. New data may have no `y`."""
 

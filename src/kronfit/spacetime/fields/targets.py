@@ -178,13 +178,13 @@ def cross_cells(field: Field, target: Target, cells: Array) -> Array:
     return result * (field.variance * target.multiplier)
 
 
-def split(grids: Sequence[Grid], targets: Sequence[Target], n: int) -> Iterator[Array]:
+def split(terms: Sequence[tuple[Grid, Target]], n: int) -> Iterator[Array]:
     """Sets of the n rows, each with few enough distinct points to hold their covariances."""
     pending = [np.arange(n)]
     while pending:
         rows = pending.pop()
         load, key = len(rows) / (BLOCK / 16), rows
-        for grid, target in zip(grids, targets, strict=True):
+        for grid, target in terms:
             for axis, index in enumerate(target.index):
                 width = grid.shape[axis] if axis else max(grid.times, grid.section)
                 room = np.clip(width**2 / 2, BLOCK / 2, 4 * BLOCK)  # each set repeats some work

@@ -5,21 +5,23 @@ A posterior draw is a prior draw less its own kriged estimate (Matheron's rule: 
 """
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from kronfit.arrays import Array, Rng
 from kronfit.limits import require_memory
-from kronfit.linalg.blas import matmul, threads_for
+from kronfit.linalg.blas import matmul, threads_for, transposed
 from kronfit.linalg.krylov import inverse_root
 from kronfit.linalg.symmetric import root
 from kronfit.spacetime.estimation.model import Model
-from kronfit.spacetime.fields.grid import Field, Grid
+from kronfit.spacetime.fields.grid import Field
+from kronfit.spacetime.fields.kriging import NeighbourTarget
+from kronfit.spacetime.fields.neighbours import SummedField
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.fields.targets import Target, blocks
 from kronfit.spacetime.posterior.latent import Latent, Moments
 from kronfit.spacetime.solvers.base import Posterior
+from kronfit.spacetime.solvers.choose import Job
 from kronfit.spacetime.solvers.remainder import lost_variance
 
 
@@ -69,16 +71,36 @@ class FieldSampler:
         return scale * own, scale * self._target.multiplier * new
 
 
-class PriorSampler:
-    """The sum of the fields at `rows` fitted rows, and at `new` ones if there are any."""
+class SummedSampler:
+    """The same for a sum of terms that is conditioned on neighbours."""
 
-    def __init__(self, grids: Sequence[Grid], theta: Array, rows: int, new: Rows | None) -> None:
+    def __init__(self, field: SummedField, target: NeighbourTarget | None) -> None:
+        self._field = field
+        self._new = target and (target.weights(field)[0], target.residual(field))
+        self.size = field.grid.size + (len(target) if target else 0)
+
+    def draw(self, count: int, rng: Rng) -> tuple[Array, Array]:
+        field, new = self._field, np.zeros((count, 0))
+        sd = np.sqrt(field.regressions.left)[:, None]
+        cells = field.colour(sd * rng.standard_normal((len(sd), count)))
+        if self._new:
+            weights, residual = self._new
+            new = (weights @ cells + residual.colour(rng.standard_normal((residual.size, count)))).T
+        return field.grid.projection.gather(transposed(cells)), new
+
+
+class PriorSampler:
+    """The sum of the terms at `rows` fitted rows, and at `new` ones if there are any."""
+
+    def __init__(self, job: Job, theta: Array, rows: int, new: Rows | None) -> None:
         self._rows, self._new = rows, 1 if new is None else len(new.offset)
-        self._aimed = new is not None
-        self._parts = [
-            FieldSampler(grid.at(theta), None if new is None else Target.on(grid, new.terms[k]))
-            for k, grid in enumerate(grids)
-        ]
+        self._aimed, summed = new is not None, job.summed
+        targets = {g: Target.on(g, new.terms[k]) if new else None for k, g in enumerate(job.grids)}
+        self._parts: list[FieldSampler | SummedSampler] = []
+        if summed:
+            field, own = summed.at(theta), [t for g in summed.grids if (t := targets.pop(g))]
+            self._parts.append(SummedSampler(field, NeighbourTarget(field, own) if own else None))
+        self._parts += [FieldSampler(grid.at(theta), target) for grid, target in targets.items()]
         self.size = rows + self._new + sum(part.size for part in self._parts)
 
     def draw(self, count: int, rng: Rng) -> tuple[Array, Array]:
@@ -98,7 +120,7 @@ class PosteriorSampler:
     def __init__(
         self, model: Model, theta: Array, posterior: Posterior, new: Rows | None = None
     ) -> None:
-        self.prior = PriorSampler(model.grids, theta, model.n, new)
+        self.prior = PriorSampler(model.job, theta, model.n, new)
         self._posterior, weights = posterior, posterior.weights
         self._negative = np.sqrt(np.maximum(-weights, 0.0))
         if self._negative.any():
@@ -136,7 +158,7 @@ def posterior_draws(latent: Latent, rows: Rows, count: int, rng: Rng) -> Array:
         for part in blocks(count, sampler.prior.size):
             _, draws[part], vectors[part] = sampler.draw(part.stop - part.start, rng)
         del sampler
-        for block in latent.blocks(rows):
+        for block in latent.blocks(rows, latent.targets(rows)):
             moved = matmul(errors[:, : len(block.effects)], block.effects)
             moved += block.mean
             draws[:, block.rows] += moved - latent.krige(block.targets, vectors)
@@ -152,7 +174,7 @@ def fitted_draw(latent: Latent, rng: Rng) -> Array:
 
 
 def prior_eta(
-    grids: Sequence[Grid],
+    job: Job,
     beta: Array,
     theta: Array,
     rows: Rows,
@@ -161,12 +183,12 @@ def prior_eta(
     new: bool = False,
 ) -> Array:
     """Draws of eta, one a row, with fresh values of every term: at fitted or `new` rows."""
-    n = len(rows.offset)
+    n, grids = len(rows.offset), job.grids
     require_memory(24.0 * count * n, f"{count:,} draws at {n:,} rows", "Ask for fewer draws.")
     eta = np.tile(rows.offset + matmul(beta[None], rows.X.T), (count, 1))
     if grids and n:
         with threads_for(max(size for grid in grids for size in grid.shape)):
-            sampler = PriorSampler(grids, theta, grids[0].rows, rows if new else None)
+            sampler = PriorSampler(job, theta, grids[0].rows, rows if new else None)
             for part in blocks(count, sampler.size):
                 eta[part] += sampler.draw(part.stop - part.start, rng)[new]
     return eta

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -19,14 +20,18 @@ from kronfit.spacetime.estimation.conditional import Conditional
 from kronfit.spacetime.estimation.mode import SETTLED
 from kronfit.spacetime.estimation.model import Model
 from kronfit.spacetime.estimation.optimum import Optimum, approximation
+from kronfit.spacetime.fields.extension import AnyField, AnyTarget, extend
 from kronfit.spacetime.fields.grid import Field
+from kronfit.spacetime.fields.kriging import NeighbourTarget
+from kronfit.spacetime.fields.neighbours import SummedField
 from kronfit.spacetime.fields.rows import Rows
-from kronfit.spacetime.fields.targets import Target, cross_rows, prior_variance, split
+from kronfit.spacetime.fields.targets import Target, prior_variance, split
 from kronfit.spacetime.posterior.shape import fitted_row, shape_shifts
 from kronfit.spacetime.search.objective import Undefined
 from kronfit.spacetime.solvers.base import Posterior, Stopping
 
 STEP = 1e-6  # of a working parameter, to differentiate covariances with new rows
+LARGE = 3000  # rows, from which conditioning on neighbours leaves far more error than rounding
 WIDEST = 1.0  # the largest squared error of a log variance that is allowed for
 
 
@@ -45,7 +50,7 @@ class RowBlock(NamedTuple):
     """Some rows. `effects` is what each independent unit error of the estimates does to eta."""
 
     rows: Array
-    targets: list[Target]
+    targets: list[AnyTarget]
     mode: Array
     mean: Array
     effects: Array
@@ -55,8 +60,11 @@ class Latent:
     def __init__(self, model: Model, optimum: Optimum) -> None:
         self.model, self.x, self.root = model, optimum.x, optimum.root
         self._optimum = optimum
+        #: The neighbours of new rows, for as long as those rows are in use.
+        self._neighbours = WeakKeyDictionary[Rows, tuple[int | None, NeighbourTarget]]()
         problem, method = Conditional(model, optimum.x), approximation(model, optimum.method, False)
-        tolerance = SETTLED * (1e-3 if model.solver.exact else 1 + 1e-2 * model.n)
+        finest = model.solver.exact and not (model.job.summed and model.n > LARGE)
+        tolerance = SETTLED * (1e-3 if finest else 1 + 1e-2 * model.n)
         with threads_for(model.solver.order), defined():
             normal = method.approximate(problem, optimum.guess, tolerance)
             weights = normal.posterior.weights
@@ -145,55 +153,73 @@ class Latent:
         return Moments(*np.where(np.isinf(limit), [edge, edge, 0 * edge, 0 * edge], moments))
 
     @cached_property
-    def nudged(self) -> list[list[tuple[int, Field]]]:
+    def nudged(self) -> list[list[tuple[int, AnyField]]]:
         """For each field, its kernels' uncertain parameters, and the field with each one moved."""
         parameters, steps = self.model.parameters, STEP * np.eye(len(self.x))
         return [
             [
-                (j, field.at(parameters.natural(self.x + steps[j])))
-                for j in parameters.positions(field.grid.slots[1:])
+                (j, field.nudged(parameters.natural(self.x + steps[j])))
+                for j in parameters.positions(field.grid.shape_slots)
                 if self.root[j].any()
             ]
             for field in self.fields
         ]
 
-    def targets(self, rows: Rows, term: int | None = None) -> list[Target]:
+    def on_grids(self, rows: Rows) -> list[Target]:
+        """A target for each of the model's terms."""
+        return [Target.on(*pair) for pair in zip(self.model.grids, rows.terms, strict=True)]
+
+    def targets(self, rows: Rows, term: int | None = None) -> list[AnyTarget]:
         """In the order of `fields`. With `term`, the other terms count for nothing."""
-        slots, targets = [grid.slot for grid in self.model.grids], []
-        for field in self.fields:
+        slots = [grid.slot for grid in self.model.grids]
+
+        def on(field: AnyField) -> Any:
+            if isinstance(field, SummedField):
+                if (known := self._neighbours.get(rows)) is None or known[0] != term:
+                    target = NeighbourTarget(field, list(map(on, field.fields)))
+                    known = self._neighbours[rows] = term, target
+                return known[1]
             k = slots.index(field.grid.slot)
-            target = Target.on(field.grid, rows.terms[k])
-            if term not in (None, k):
-                target = replace(target, multiplier=np.zeros(len(target)))
-            targets.append(target)
-        return targets
+            own = Target.on(field.grid, rows.terms[k])
+            return own if term in (None, k) else replace(own, multiplier=np.zeros(len(own)))
+
+        return list(map(on, self.fields))
 
     def blocks(
-        self, rows: Rows, term: int | None = None, of_mean: bool = False, errors: bool = True
+        self,
+        rows: Rows,
+        whole: Sequence[AnyTarget],
+        fixed: bool = True,
+        of_mean: bool = False,
+        errors: bool = True,
     ) -> Iterator[RowBlock]:
-        """The effects are on the centre or, `of_mean`, on the mean, if that differs. Without
-        `errors` there are none."""
+        """Of the targets `whole` and the `fixed` effects. The effects are on the centre or,
+        `of_mean`, on the mean, if that differs. Without `errors` there are none."""
         vectors, root = self._vectors[:2], self.root[:, :0]
         if errors:
             vectors = self._mean_vectors if of_mean or self.point.sites else self._vectors
             root = self.root
-        model, whole = self.model, self.targets(rows, term)
+        model = self.model
         beta, by_error = (
             model.coefficients.beta(self.x),
             model.coefficients.jacobian @ root[: model.p],
         )
-        for part in split([f.grid for f in self.fields], whole, len(rows.offset)):
+        pairs = zip(self.fields, whole, strict=True)
+        crossed = [(f.grid, t) for f, t in pairs if isinstance(f, Field) and isinstance(t, Target)]
+        for part in split(crossed, len(rows.offset)):
             targets = [target.take(part) for target in whole]
             sums = np.zeros((len(vectors), len(part)))
             for field, target, nudged in zip(self.fields, targets, self.nudged, strict=True):
-                own = cross_rows(field, target, vectors)
+                own = extend(field, target).cross(vectors)
                 sums += own
-                for j in model.parameters.positions([field.grid.slot]):  # the log of a variance
+                for j in model.parameters.positions(
+                    field.grid.scale_slots
+                ):  # the log of a variance
                     sums[2:] += np.outer(root[j], own[0])
                 for j, moved in nudged if errors else ():
-                    change = cross_rows(moved, target, vectors[:1])[0] - own[0]
+                    change = extend(moved, target).cross(vectors[:1])[0] - own[0]
                     sums[2:] += np.outer(root[j], change / STEP)
-            if term is None:
+            if fixed:
                 X = rows.X[part]
                 sums[0] += rows.offset[part] + matmul(beta[None], X.T)[0]
                 sums[2:] += matmul(by_error.T, X.T)
@@ -202,8 +228,10 @@ class Latent:
     def moments(self, rows: Rows, term: int | None = None, errors: bool = True) -> Moments:
         """Of eta, or of the one term's contribution. Without `errors` the estimates are exact."""
         result = np.empty((4, len(rows.offset)))
+        if not len(rows.offset):
+            return Moments(*result)
         with threads_for(self.model.solver.order):
-            for block in self.blocks(rows, term, errors=errors) if len(rows.offset) else ():
+            for block in self.blocks(rows, self.targets(rows, term), term is None, errors=errors):
                 latent = np.maximum(self.posterior.variance_at(block.targets), 0.0)
                 latent = np.broadcast_to(latent, block.mode.shape)
                 total = np.einsum("kn,kn->n", block.effects, block.effects)
@@ -214,7 +242,7 @@ class Latent:
                     else np.maximum(wider.variance_at(block.targets), latent)
                 )
                 result[:, block.rows] = block.mode, block.mean, latent, total
-        if term is not None or not len(rows.offset):
+        if term is not None:
             return Moments(*result)
         if self._shifts is not None:
             result[1] += np.r_[self._shifts, 0.0][fitted_row(self._problem, rows)]
@@ -235,7 +263,7 @@ class Latent:
             np.minimum(np.einsum("jn,jk,kn->n", elasticity, root @ root.T, elasticity), WIDEST)
         )
 
-    def krige(self, targets: Sequence[Target], vectors: Array) -> Array:
+    def krige(self, targets: Sequence[AnyTarget], vectors: Array) -> Array:
         """K* v for each vector, summed over the terms."""
         pairs = zip(self.errors[1].fields, targets, strict=True)
-        return np.sum([cross_rows(field, target, vectors) for field, target in pairs], axis=0)
+        return np.sum([extend(*pair).cross(vectors) for pair in pairs], axis=0)

@@ -12,6 +12,7 @@ from kronfit.spacetime.estimation.automatic import BROKEN, movement, propagated
 from kronfit.spacetime.estimation.estimate import like_noise
 from kronfit.spacetime.estimation.failures import remedies
 from kronfit.spacetime.estimation.model import build_model
+from kronfit.spacetime.estimation.neighbours import ENOUGH
 from kronfit.spacetime.estimation.optimum import approximation
 from kronfit.spacetime.fields.grid import Dimension
 from kronfit.spacetime.fields.knots import place_knots, spatial_axis
@@ -43,7 +44,17 @@ def check(fit: Estimates) -> Checks:
         findings.append(_laplace(fit))
     if any(knots is not None for knots in fit.model.knots.values()):
         findings.append(_knots(fit))
+    if fit.model.job.summed:
+        findings.append(_neighbours(fit.model.job.summed.count, fit.optimum.doubling))
     return Checks(findings)
+
+
+def _neighbours(count: int, move: float) -> Finding:
+    message = (
+        f"Doubling the neighbours to {count} moved no estimate by over {move:.2f} standard errors."
+    )
+    advice = " More might move them by half as much again. A rougher kernel needs fewer neighbours."
+    return Finding("neighbours", move < ENOUGH, message + advice * (move >= ENOUGH))
 
 
 def _gradient(fit: Estimates) -> Finding:
@@ -225,5 +236,5 @@ def _knots(fit: Estimates) -> Finding:
         fine,
         f"With {' and '.join(phrases)}, the estimate that moves most is {name}, by "
         f"{shift:.2f} standard errors."
-        + ("" if fine else " More knots would change the answer: raise knots=."),
+        + ("" if fine else " More knots would change the answer: raise knots=, or leave it out."),
     )

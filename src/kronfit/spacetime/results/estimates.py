@@ -163,6 +163,8 @@ class Estimates:
     def refit(self, rows: Rows | None = None, *, errors: bool = True, **changes: Any) -> Self:
         """The same model on other coded rows or with other `Options`, by this fit's method."""
         kept: dict[str, Any] = {"knots": self.model.knots, "method": self.optimum.method}
+        if rows is not None and rows.terms is not self.rows.terms:
+            kept["conditioning"] = None
         options = replace(self.model.options, **kept | changes)
         model = build_model(self.design, self.rows if rows is None else rows, self.family, options)
         return self.of(model, self, errors, self.part)

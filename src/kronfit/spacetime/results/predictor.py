@@ -115,8 +115,8 @@ class Predictor:
             if conditional:
                 eta = posterior_draws(fit.latent, rows, count, rng)
             else:
-                grids, new = fit.model.grids, rows is not fit.rows
-                eta = prior_eta(grids, fit.beta, fit.theta, rows, count, rng, new)
+                job, new = fit.model.job, rows is not fit.rows
+                eta = prior_eta(job, fit.beta, fit.theta, rows, count, rng, new)
             eta[:, np.isinf(limit)] = fit.family.edge(limit[np.isinf(limit)])
             etas.append(eta)
         return etas

@@ -12,7 +12,7 @@ import numpy as np
 from kronfit.arguments import one_of
 from kronfit.errors import InputError
 from kronfit.spacetime.estimation.model import METHODS, Options, build_model
-from kronfit.spacetime.estimation.optimum import Optimum
+from kronfit.spacetime.estimation.optimum import CARRIED, Optimum
 from kronfit.spacetime.families import get_family
 from kronfit.spacetime.formula.stored import design_state, restore_design
 from kronfit.spacetime.results.fit import Fit
@@ -35,6 +35,8 @@ def to_state(fit: Fit | HurdleFit) -> dict[str, Any]:
         "fixed": dict(model.options.fixed),
         "priors": {name: list(prior) for name, prior in model.options.priors.items()},
         "knots": dict(model.knots),
+        "conditioning": model.options.conditioning,
+        "doubling": optimum.doubling,
         "seed": model.options.seed,
         "method": model.options.method,
         "alternating": list(model.options.alternating),
@@ -93,6 +95,7 @@ def _restore(state: Mapping[str, Any], objects: Any) -> Fit:
     options = Options(
         solver=state["solver"] if state.get("forced") else "auto",
         restrained=state.get("restrained", ()),
+        conditioning=state.get("conditioning"),
         **{
             name: state[name]
             for name in ("reml", "fixed", "priors", "knots", "seed", "method", "alternating")
@@ -137,6 +140,7 @@ def _restore(state: Mapping[str, Any], objects: Any) -> Fit:
             method,
             sites,
             bool(state["vetted"]),
+            float(state.get("doubling", 0.0)),
         ),
         part,
     )
@@ -149,6 +153,7 @@ def _verify(fit: Fit) -> None:
     point = fit.at_estimates
     found = point.value - point.log_prior
     slack = 5e-3 + 1e-8 * abs(found) + (0 if model.solver.exact else 1 + 8 * point.error)
+    slack += CARRIED * (model.job.summed is not None)
     if not abs(found - optimum.loglik) <= slack:
         raise InputError(
             f"The saved fit does not hold together: its data give the log-likelihood {found:.4f}, "

@@ -33,11 +33,13 @@ def how_fitted(fit: Estimates) -> str:
 
 def summarise(fit: Estimates, params: pd.DataFrame, checks: Checks) -> Text:
     model, loglik, noise = fit.model, fit.optimum.loglik, fit.optimum.error
+    summed = model.job.summed
     error = f" (Monte Carlo error {noise:.2g})" if noise else ""
     lines = [
         fit.formula,
         f"Family {fit.family.name}, {fit.family.link} link; {how_fitted(fit)}",
-        f"{model.n:,} rows; solver {fit.solver}",
+        f"{model.n:,} rows; solver {fit.solver}"
+        + (f", with each cell given {summed.count} neighbours" if summed else ""),
         f"Log-likelihood {loglik:.3f}{error}; AIC {2 * (fit.n_estimated - loglik):.1f}",
     ]
     names = [*fit.design.columns, *params["parameter"], "Coefficients"]

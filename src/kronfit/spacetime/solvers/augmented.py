@@ -7,6 +7,7 @@ columns, and no S in C.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -15,12 +16,12 @@ from scipy.linalg import block_diag
 from kronfit.arrays import Array
 from kronfit.linalg.blas import inner, matmul
 from kronfit.linalg.symmetric import invert_triangle, root, signed_cholesky
+from kronfit.spacetime.fields.extension import AnyGrid, extend
 from kronfit.spacetime.fields.grid import Field, Grid
 from kronfit.spacetime.fields.targets import (
     Target,
     blocks,
     cross_grid,
-    cross_rows,
     prior_variance,
 )
 from kronfit.spacetime.solvers.base import (
@@ -73,11 +74,13 @@ class Augmented(Solver):
         self.order = max(main.order, sum(grid.size for grid in self.small))
 
     @staticmethod
-    def cost(main: Sequence[Grid], columns: int, on_states: bool) -> Cost:
+    def cost(main: Sequence[AnyGrid], columns: int, on_states: bool) -> Cost:
         """What the columns cost beyond their solves. The Markov solver keeps them `on_states`."""
         rows, r, cells = main[0].rows, float(columns), sum(grid.size for grid in main)
         widths = [
             sum(d.factor.size if d.factor.formed or on_states else 300 for d in g.dimensions[1:])
+            if isinstance(g, Grid)
+            else 100.0 * g.count
             for g in main
         ]
         products = np.dot([grid.size for grid in main], widths) * (1.0 if on_states else 6.0)
@@ -160,7 +163,7 @@ class SmallTerms(LowRank):
                 sweep.gradient[slot] += inner(by_prior, slope)
         return sweep
 
-    def variance_at(self, targets: Sequence[Target]) -> Array:
+    def variance_at(self, targets: Sequence[Any]) -> Array:
         main = list(zip(self.base.fields, targets, strict=False))
         small = list(zip(self._small, targets[len(main) :], strict=True))
         variance, information = (
@@ -170,7 +173,7 @@ class SmallTerms(LowRank):
         variance = variance + np.sum([prior_variance(*pair) for pair in small], axis=0)
         response = self._unexplained.expand(np.eye(len(information))) * self.weights
         for part in blocks(len(variance), len(response) / 2):
-            through = np.sum([cross_rows(f, t.take(part), response) for f, t in main], axis=0)
+            through = np.sum([extend(f, t.take(part)).cross(response) for f, t in main], axis=0)
             own = np.hstack([cross_grid(f, t.take(part)) for f, t in small]).T
             total = through + matmul(information, own)
             variance[part] -= (own * (through + total)).sum(axis=0)

@@ -1,6 +1,6 @@
 """A term with a sparse precision: the Kronecker product of one for each axis."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from scipy.sparse.linalg import splu
 from kronfit.arrays import Array
 from kronfit.kernels.base import Values
 from kronfit.kernels.factor import Factor
-from kronfit.linalg.blas import outer
+from kronfit.linalg.blas import inner, outer
 from kronfit.spacetime.fields.grid import Dimension, Field, Grid, Projection, projection_of
 from kronfit.spacetime.fields.targets import Target, prior_variance
 from kronfit.spacetime.solvers.precision import Bridge, tridiagonal
@@ -107,7 +107,7 @@ class SparseTerm:
     def __init__(self, grid: Grid) -> None:
         self.axes = [SparseAxis(d.factor) for d in grid.dimensions]
         bases = [axis.basis for axis in self.axes]
-        self._dimensions = grid.dimensions
+        self.grid, self._dimensions = grid, grid.dimensions
         self.projection = self._map([d.index for d in grid.dimensions], bases, grid.multiplier)
         self.size = self.projection.size
 
@@ -125,25 +125,33 @@ class SparseTerm:
             pairs = (pairs[:, :, None] * axis.size + axis.pattern[:, None]).reshape(2, -1)
         return pairs
 
-    def precisions(self, field: Field) -> tuple[Precision, dict[int, Precision]]:
-        """The term's, and its derivatives by slot."""
-        parts = [axis.at(factor) for axis, factor in zip(self.axes, field.factors, strict=True)]
-        entries, copies = [part.entries for part in parts], [self.size / a.size for a in self.axes]
-        logdet = sum(count * part.logdet for count, part in zip(copies, parts, strict=True))
-        whole = outer(entries).ravel() / field.variance
-        slopes = {field.grid.slot: Precision(-whole / field.variance, -self.size / field.variance)}
+    def _parts(self, field: Field) -> list[Precision]:
+        return [axis.at(factor) for axis, factor in zip(self.axes, field.factors, strict=True)]
+
+    def precision(self, field: Field) -> Precision:
+        parts = self._parts(field)
+        logdet = sum(part.logdet / axis.size for axis, part in zip(self.axes, parts, strict=True))
+        whole = outer([part.entries for part in parts]).ravel() / field.variance
+        return Precision(whole, self.size * (logdet - np.log(field.variance)))
+
+    def gradient(self, field: Field, covariances: Array) -> Iterator[tuple[int, float]]:
+        """Of the log-determinant by slot, from the posterior covariances at the `pattern`."""
+        entries, variance = [part.entries for part in self._parts(field)], field.variance
+        yield (
+            field.grid.slot,
+            (self.size - inner(outer(entries), covariances) / variance) / variance,
+        )
         for j, (axis, factor) in enumerate(zip(self.axes, field.factors, strict=True)):
             for name, slot in field.slots(j).items():
                 own = axis.at(factor, name)
-                moved = outer([*entries[:j], own.entries / field.variance, *entries[j + 1 :]])
-                slopes[slot] = Precision(moved.ravel(), copies[j] * own.logdet)
-        return Precision(whole, logdet - self.size * np.log(field.variance)), slopes
+                moved = outer([*entries[:j], own.entries / variance, *entries[j + 1 :]])
+                yield slot, inner(moved, covariances) - self.size / axis.size * own.logdet
 
-    def read(self, field: Field, target: Target) -> tuple[Projection, Array | float]:
+    def read(self, field: Field, target: Target) -> tuple[sparse.csr_array, Array | float]:
         """New rows as sums of the nodes, and the prior variance that those leave."""
         parts = list(zip(self.axes, field.factors, target.points, strict=True))
         weights, left = zip(*(axis.kriged(f, p) for axis, f, p in parts), strict=True)
-        projection = self._map(target.index, weights, target.multiplier)
+        projection = self._map(target.index, weights, target.multiplier).matrix
         if all(own is None for own in left):
             return projection, 0.0
         pairs = zip(parts, left, strict=True)

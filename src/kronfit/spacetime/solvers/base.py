@@ -7,15 +7,14 @@ the diagonal matrix of weights, V = (K^-1 + W)^-1 and G = W - W V W. K is never 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from kronfit.arrays import Array
 from kronfit.linalg.blas import matmul
-from kronfit.spacetime.fields.grid import Field, Grid
-from kronfit.spacetime.fields.targets import Target, blocks
+from kronfit.spacetime.fields.targets import blocks
 
 MAX_SIGNAL = 300  # the ratio of signal to noise past which single precision loses too many digits
 
@@ -74,7 +73,8 @@ class Posterior(ABC):
     Any step may raise `np.linalg.LinAlgError` to say that K^-1 + W is not positive definite.
     """
 
-    fields: Sequence[Field]
+    #: Each is a `Field`, or for the sparse solvers perhaps a `SummedField`.
+    fields: Sequence[Any]
     weights: Array
     #: Whether accuracy was traded for time, by single precision or by fewer probes.
     rough = False
@@ -95,7 +95,7 @@ class Posterior(ABC):
     def sweep(self, parameters: int) -> Sweep: ...
 
     @abstractmethod
-    def variance_at(self, targets: Sequence[Target]) -> Array:
+    def variance_at(self, targets: Sequence[Any]) -> Array:
         """The posterior variance of the sum of `fields` at new rows."""
 
     def derivatives(self, vector: Array) -> dict[int, Array]:
@@ -177,7 +177,7 @@ class Wrapped(Posterior):
     def quadratics(self, block: Array, parameters: int) -> Array:
         return self.base.quadratics(block, parameters)
 
-    def variance_at(self, targets: Sequence[Target]) -> Array:
+    def variance_at(self, targets: Sequence[Any]) -> Array:
         return self.base.variance_at(targets)
 
 
@@ -185,7 +185,7 @@ class Solver(ABC):
     """`grids` are the terms, in the order in which posteriors hold their fields."""
 
     name: str
-    grids: Sequence[Grid]
+    grids: Sequence[Any]
     exact = True
     can_be_rough = False
     #: The order of the matrices that take the time, which decides whether threads help.

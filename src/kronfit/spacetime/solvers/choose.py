@@ -10,8 +10,10 @@ from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.limits import memory_budget, require_memory
 from kronfit.spacetime.fields.centred import markov_parts, sparse_parts
-from kronfit.spacetime.fields.grid import Grid
+from kronfit.spacetime.fields.extension import AnyGrid
+from kronfit.spacetime.fields.grid import Grid, distinct_cells
 from kronfit.spacetime.fields.knots import spatial_axis
+from kronfit.spacetime.fields.neighbours import SummedGrid
 from kronfit.spacetime.solvers.augmented import Augmented, NoField
 from kronfit.spacetime.solvers.axes import SparseAxis
 from kronfit.spacetime.solvers.base import Cost, Solver, seconds
@@ -20,16 +22,23 @@ from kronfit.spacetime.solvers.iterative import Iterative
 from kronfit.spacetime.solvers.markov import Markov
 from kronfit.spacetime.solvers.remainder import WithRemainder
 from kronfit.spacetime.solvers.sparse import Sparse, SparsePlan
+from kronfit.spacetime.solvers.sparse_iterative import SparseIterative
 from kronfit.spacetime.solvers.spectral import Spectral, product_scales
 from kronfit.text import option
 
-SOLVERS = ("auto", "spectral", "markov", "sparse", "dense", "iterative")
+SOLVERS = ("auto", "spectral", "markov", "sparse", "dense", "iterative", "sparse-iterative")
 AFFORDABLE = 10.0  # predicted seconds for one evaluation; a fit takes 15 to 25
-MIN_KNOTS, MAX_KNOTS = 100, 1000
+#: Scattered terms are conditioned on neighbours where exact takes more than so many seconds, and so
+#: many times as long.
+EXACT_UNTIL, EXACT_WITHIN = 1.0, 2.0
+#: Their cells times neighbours, beyond which no factorisation is planned: in the end, and before.
+MOST_FACTORED = 4e6, 8e4
+SMALL = 100  # cells, up to which a term beside those is best solved for exactly
 
 _NEEDS = {
     "spectral": "a Gaussian response with the same number of rows in every cell of the grid",
-    "sparse": "a largest term whose factors are all areal, Markov or iid",
+    "sparse": "a largest term on coordinates, or one whose factors are all areal, Markov or iid",
+    "sparse-iterative": "a largest term on coordinates, with no knots",
     "dense": "a model without knots",
 }
 
@@ -39,17 +48,29 @@ class Candidate(NamedTuple):
     cost: Cost
     build: Callable[[], Solver]
 
+    @property
+    def exact(self) -> bool:
+        return not self.name.endswith("iterative")
+
 
 class Job(NamedTuple):
-    """`weights` are the rows' weights up to a constant, if that holds throughout the fit."""
+    """`weights` are the rows' weights up to a constant, if that holds throughout the fit.
+    `summed` stands in for those of the grids that are conditioned on neighbours, which may be
+    `provisional`, so that only speed counts."""
 
     grids: Sequence[Grid]
     weights: Array | None
     columns: int
     seed: int
+    summed: SummedGrid | None = None
+    provisional: bool = False
 
     def candidates(self, wanted: str = "auto") -> list[Candidate]:
         """The ways to solve the model, those that fit in memory first, then the fastest."""
+        found = list(self._sparse(wanted)) if self.summed else self._on_kernels(wanted)
+        return sorted(found, key=lambda o: (o.cost.memory > memory_budget(), o.cost.seconds))
+
+    def _on_kernels(self, wanted: str) -> list[Candidate]:
         grids, rows = self.grids, self.grids[0].rows
         found = [
             Candidate(
@@ -68,14 +89,10 @@ class Job(NamedTuple):
             found.append(Candidate("dense", cost, partial(Dense, grids, first, cell)))
         # Planning for the sparse solver takes time, so it must have something to gain.
         planning = seconds(calls=8e3 + 3 * sum(grid.size for grid in grids))
-        quickest = (
-            min(o.cost.seconds for o in found if o.name != "iterative")
-            if len(found) > 1
-            else np.inf
-        )
+        quickest = min((o.cost.seconds for o in found if o.exact), default=np.inf)
         if wanted == "sparse" or (wanted == "auto" and quickest > planning):
-            found += self._sparse()
-        return sorted(found, key=lambda o: (o.cost.memory > memory_budget(), o.cost.seconds))
+            found += self._sparse(wanted)
+        return found
 
     def _uncentred(self) -> Iterator[Candidate]:
         """The same with the centred walks made Markov, but for those that are small terms."""
@@ -89,21 +106,30 @@ class Job(NamedTuple):
         if taken:
             yield from self._replace(grids=added)._structured(taken)
 
-    def _sparse(self) -> Iterator[Candidate]:
-        added, taken = (
-            [g for own in side for g in own]
-            for side in zip(*map(sparse_parts, self.grids), strict=True)
-        )
-        main = [grid for grid in added if all(map(SparseAxis.suits, grid.dimensions))]
-        if max(added, key=lambda grid: grid.size) in main:
+    def _sparse(self, wanted: str) -> Iterator[Candidate]:
+        summed = self.summed
+        parts = [sparse_parts(g) for g in self.grids if not (summed and g in summed.grids)]
+        added, taken = ([grid for own in parts for grid in own[side]] for side in (0, 1))
+        suited = [grid for grid in added if all(map(SparseAxis.suits, grid.dimensions))]
+        if summed:
+            main: list[AnyGrid] = [summed, *(grid for grid in suited if grid.size > SMALL)]
             small = [grid for grid in added if grid not in main]
+            yield self._candidate(SparseIterative, (main, self.seed), main, small, taken)
+            most = MOST_FACTORED[self.provisional] / summed.count
+            if wanted == SparseIterative.name or (wanted == "auto" and summed.size > most):
+                return
+        if summed or max(added, key=lambda grid: grid.size) in suited:
+            main, small = (
+                [summed, *suited] if summed else [*suited],
+                [g for g in added if g not in suited],
+            )
             yield self._candidate(Sparse, (SparsePlan(main),), main, small, taken)
 
     def _candidate(
         self,
         kind: Any,
         arguments: tuple[Any, ...],
-        main: list[Grid],
+        main: Sequence[AnyGrid],
         added: Sequence[Grid],
         taken: Sequence[Grid],
     ) -> Candidate:
@@ -145,7 +171,8 @@ def _aligned(grid: Grid, main: Grid) -> Grid | None:
 
 def _best(candidates: list[Candidate]) -> Candidate:
     """Exact wherever exact is affordable, or not much slower."""
-    exact, fastest = next(o for o in candidates if o.name != "iterative"), candidates[0]
+    fastest = candidates[0]
+    exact = next((o for o in candidates if o.exact), fastest)
     fits = exact.cost.memory <= memory_budget()
     return (
         exact
@@ -172,42 +199,44 @@ def choose(job: Job, wanted: str) -> tuple[Solver, Cost]:
         chosen.cost.memory,
         f"With {job.grids[0].rows:,} rows on {sizes} cells, the {chosen.name} solver",
         advice * (wanted != "auto")
-        or "Use fewer distinct sites or times (round them), fewer knots, or fewer terms.",
+        or "Use fewer distinct sites or times (round them), or fewer terms.",
     )
     solver, approximate = chosen.build(), any(grid.approximate for grid in job.grids)
     return WithRemainder(solver, job.grids) if approximate else solver, chosen.cost
 
 
-def knot_counts(job: Job, wanted: str) -> list[int | None]:
-    """The automatic choice for each grid: none while the model itself can be solved in time."""
-    axes = [spatial_axis(grid) for grid in job.grids]
-    scattered = [
-        axis is not None
-        and axis.factor.chain is None
-        and (
-            axis.factor.size > 5000 or (axis.factor.size > MAX_KNOTS and grid.size > 5 * grid.rows)
-        )
-        for grid, axis in zip(job.grids, axes, strict=True)
+def scattered(grids: Sequence[Grid]) -> list[Grid]:
+    """The terms that could be conditioned on neighbours, if there are any of some size."""
+    found = [
+        grid
+        for grid in grids
+        if grid.direct and (axis := spatial_axis(grid)) and axis.factor.chain is None
     ]
-    counts: list[int | None] = [None] * len(axes)
-    if wanted != "auto" or not any(scattered):
-        return counts
-    cost = _best(job.candidates()).cost
-    sparse = any(grid.size > 5 * grid.rows for grid in job.grids)
-    if cost.memory <= memory_budget() and cost.seconds <= AFFORDABLE * (0.5 if sparse else 10):
-        return counts
-    for k, (grid, axis) in enumerate(zip(job.grids, axes, strict=True)):
-        if scattered[k] and axis:
-            grid = [*markov_parts(grid), grid][0]
-            copies = grid.section // axis.factor.size
-            affordable = (0.15 * AFFORDABLE * 6e10 / (8 * grid.times)) ** (1 / 3) / copies
-            counts[k] = int(np.clip(affordable / sum(scattered) ** 0.5, MIN_KNOTS, MAX_KNOTS))
-    return counts
+    usable = found and not any(grid.approximate for grid in grids)
+    return found if usable and max(grid.size for grid in found) > SMALL else []
+
+
+def needs_neighbours(job: Job, wanted: str) -> bool:
+    if not (summed := scattered(job.grids)):
+        return False
+    if wanted != "auto":
+        return wanted == SparseIterative.name or (
+            wanted == "sparse" and not any(job._sparse(wanted))
+        )
+    if job.grids[0].rows < 2000:
+        return False
+    cost, cells = (
+        _best(job.candidates("dense")).cost,
+        len(distinct_cells(summed, summed[0].rows)[0]),
+    )
+    return cost.memory > memory_budget() or cost.seconds > max(
+        EXACT_UNTIL, EXACT_WITHIN * seconds(calls=80 * cells)
+    )
 
 
 def exact_logdet(job: Job) -> Callable[[Array, Array], float] | None:
     """For the iterative solver's last word: one Markov pass, if that costs a few of its steps."""
-    if len(job.grids) > 1 or not job.grids[0].direct:
+    if len(job.grids) > 1 or job.summed or not job.grids[0].direct:
         return None
     one_pass = Markov.cost(job.grids, 0).seconds / 5
     if one_pass > 4 * Iterative.cost(job.grids, job.columns).seconds:

@@ -14,7 +14,7 @@ import numpy as np
 from kronfit.arrays import Array
 from kronfit.linalg.blas import inner
 from kronfit.linalg.krylov import conjugate_gradients, inverse_root
-from kronfit.spacetime.fields.grid import Grid
+from kronfit.spacetime.fields.grid import Field, Grid
 from kronfit.spacetime.fields.targets import Target, blocks, cross_cells, prior_variance
 from kronfit.spacetime.solvers.adapted import (
     Adapted,
@@ -22,8 +22,9 @@ from kronfit.spacetime.solvers.adapted import (
     on_cells_of,
     unexplained_share,
 )
-from kronfit.spacetime.solvers.base import PLAIN, Cost, Posterior, Solver, Stopping, Sweep, seconds
+from kronfit.spacetime.solvers.base import Cost, Posterior, Sweep, seconds
 from kronfit.spacetime.solvers.modes import Modes, margins
+from kronfit.spacetime.solvers.refinement import KrylovPosterior, KrylovSolver
 from kronfit.spacetime.solvers.spectral import Spectral
 from kronfit.spacetime.solvers.whitening import Whitening, join
 
@@ -39,26 +40,21 @@ def probe_count(cells: int) -> int:
     return int(np.clip(4e6 / cells, 16, 128))
 
 
-class Iterative(Solver):
-    name, exact = "iterative", False
+class Iterative(KrylovSolver):
+    name = "iterative"
+    grids: Sequence[Grid]
 
     def __init__(self, grids: Sequence[Grid], seed: int) -> None:
-        self.grids, self.seed = grids, seed
-        self.size = sum(grid.size for grid in grids)
+        self.grids, full = grids, probe_count(size := sum(grid.size for grid in grids))
+        super().__init__(size, seed, (full, int(np.clip(2e5 / size, 2, full))), size >= SINGLE_FROM)
         self.order = max(
             int(np.sqrt(self.size)), *(max(grid.shape[1:], default=1) for grid in grids)
         )
-        self.dtype = np.float32 if self.size >= SINGLE_FROM else np.float64
-        self.solutions: dict[str, list[Array]] = {}
         self._scales: dict[tuple[int, int], Array] = {}
         self._main = main = int(np.argmax([grid.size for grid in grids]))
         maps = {k: on_cells_of(grids[main], grid) for k, grid in enumerate(grids) if k != main}
         self._maps = {k: found for k, found in maps.items() if found is not None}
         self._strong: bool | None = None  # decided once, so that the Monte Carlo error is smooth
-        # The number of probes in a full evaluation, and in a rough one.
-        full = probe_count(self.size)
-        self.probes = full, int(np.clip(2e5 / self.size, 2, full))
-        self.can_be_rough = self.probes[1] < full
 
     @staticmethod
     def cost(grids: Sequence[Grid], columns: int) -> Cost:
@@ -102,7 +98,10 @@ class Iterative(Solver):
         return self._scales[key]
 
 
-class IterativePosterior(Posterior):
+class IterativePosterior(KrylovPosterior):
+    fields: Sequence[Field]
+    _white: Whitening
+
     def __init__(
         self, solver: Iterative, whitening: Whitening, weights: Array, rough: bool
     ) -> None:
@@ -110,36 +109,8 @@ class IterativePosterior(Posterior):
         self.fields, self.weights = [m.field for m in self._modes], weights
         self.rough, self._count = rough, solver.probes[rough]
 
-    def solve(self, block: Array, stopping: Stopping = PLAIN) -> Array:
-        solver, result = self._solver, np.empty_like(block)
-        signal = sum(m.values.max() * m.by_time.sum() for m in self._modes)
-        safe = np.clip(0.03 / (1 + signal), 1e-12, 1e-5)
-        accuracy = np.where(stopping.accuracy, stopping.accuracy, safe)
-        for part in blocks(len(block), solver.size):
-            key = f"{stopping.key} {len(block)} {part.start}"
-            rhs = self._white.whiten([p.scatter(block[part]) for p in self._white.projections])
-            goal = np.broadcast_to(accuracy, len(block))[part] * _norms(rhs)
-            z, residual = np.zeros_like(rhs), rhs
-            if stopping.key and key in solver.solutions:
-                z = self._white.uncolour(solver.solutions.pop(key))
-                residual = rhs - self._white.apply(z)
-                worse = _norms(residual) > _norms(rhs)
-                z[worse], residual[worse] = 0.0, rhs[worse]
-            goal = np.maximum(goal, stopping.reduction * _norms(residual))
-            floor = 1e-5 if solver.dtype == np.float32 else 1e-12
-            for _ in range(10):  # refinement, since the steps may be in single precision
-                size = np.maximum(_norms(residual), 1e-300)
-                unit, wanted = (residual / size[:, None]).astype(solver.dtype), goal / size
-                run = conjugate_gradients(self._white.apply, unit, np.maximum(wanted, floor))
-                z += run.solution * size[:, None]
-                if ((wanted >= floor) | (goal == 0)).all():
-                    break
-                residual = rhs - self._white.apply(z)
-            cells = self._white.colour(z)
-            if stopping.key:
-                solver.solutions[key] = cells
-            result[part] = self._white.rows(cells)
-        return result
+    def _signal(self) -> float:
+        return sum(m.values.max() * m.by_time.sum() for m in self._modes)
 
     def _probes(self, count: int, stream: int) -> Iterator[Array]:
         """Signs on the cells, turned to the modes, so that they do not depend on the basis."""
@@ -178,12 +149,6 @@ class IterativePosterior(Posterior):
             logs = logs - 0.5 * (traces - known)
         return logs + self._white.logdet
 
-    def logdet(self) -> float:
-        return float(self._logdets.mean())
-
-    def logdet_error(self) -> float:
-        return float(self._logdets.std(ddof=1) / np.sqrt(len(self._logdets)))
-
     def sweep(self, parameters: int) -> Sweep:
         _, variances, corrections = self._probed
         gradient = np.zeros(parameters)
@@ -214,7 +179,3 @@ class IterativePosterior(Posterior):
             (z, inverse_root(self._white.apply, z, 1e-2 * self._white.lowest**0.5))
             for z in self._probes(count, 1)
         ]
-
-
-def _norms(block: Array) -> Array:
-    return np.sqrt(np.einsum("ij,ij->i", block, block))

@@ -1,4 +1,5 @@
-"""Exact for terms with sparse precisions: maps, groups and Markov axes, alone or in products.
+"""Exact for terms with sparse precisions: maps, groups and Markov axes, alone or in products, and
+scattered terms that are conditioned on neighbours.
 
 With Q the prior precision of all their nodes and A the map to the rows, it factorises
 H = Q + A'W A. Then V = A H^-1 A', and the log-determinant is that of H less that of Q.
@@ -6,21 +7,25 @@ H = Q + A'W A. Then V = A H^-1 A', and the log-determinant is that of H less tha
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from kronfit.arrays import Array
-from kronfit.linalg.blas import inner, transposed
+from kronfit.linalg.blas import transposed
 from kronfit.linalg.fronts import Fronts
 from kronfit.linalg.multifrontal import SparseCholesky
-from kronfit.spacetime.fields.grid import Field, Grid, Projection
-from kronfit.spacetime.fields.targets import Target, blocks
+from kronfit.spacetime.fields.extension import AnyField, AnyGrid
+from kronfit.spacetime.fields.grid import Projection
+from kronfit.spacetime.fields.neighbours import SummedGrid
+from kronfit.spacetime.fields.targets import blocks
 from kronfit.spacetime.solvers.axes import SparseTerm
 from kronfit.spacetime.solvers.base import PLAIN, Cost, Posterior, Solver, Stopping, Sweep, seconds
+from kronfit.spacetime.solvers.summed import SummedTerm
 
 
-def _side_by_side(parts: Sequence[Projection]) -> Projection:
+def side_by_side(parts: Sequence[Projection]) -> Projection:
     starts = np.cumsum([0, *(part.size for part in parts)])
     index = np.vstack([part.index + start for part, start in zip(parts, starts, strict=False)])
     weight = np.vstack([np.ones(p.index.shape) if p.weight is None else p.weight for p in parts])
@@ -43,12 +48,16 @@ def _keys(pairs: Array, size: int) -> Array:
     return pairs.min(axis=0) * size + pairs.max(axis=0)
 
 
+def sparse_term(grid: AnyGrid) -> Any:
+    return SummedTerm(grid) if isinstance(grid, SummedGrid) else SparseTerm(grid)
+
+
 class SparsePlan:
     """What does not change during a fit. The entries of H are those of one triangle."""
 
-    def __init__(self, grids: Sequence[Grid]) -> None:
-        self.grids, self.terms = grids, [SparseTerm(grid) for grid in grids]
-        self.projection = _side_by_side([term.projection for term in self.terms])
+    def __init__(self, grids: Sequence[AnyGrid]) -> None:
+        self.grids, self.terms = grids, list(map(sparse_term, grids))
+        self.projection = side_by_side([term.projection for term in self.terms])
         size, starts = self.projection.size, np.cumsum([0, *(term.size for term in self.terms)])
         keys, products = _pairs(self.projection)
         priors = [
@@ -64,8 +73,7 @@ class SparsePlan:
         )
         i, j = np.divmod(entries, size)
         self.halves = np.where(i == j, 1.0, 0.5)
-        self.fronts = Fronts(sparse.csr_array((self.halves, (i, j)), shape=(size, size)))
-        self.places = self.fronts.places(i, j)
+        self.fronts = Fronts(i, j, size)
 
 
 class Sparse(Solver):
@@ -83,7 +91,7 @@ class Sparse(Solver):
             [(f.size, len(f.boundary), fronts[f.parent].width) for f in fronts], float
         ).T
         factor, entries = (s * (s + b)).sum(), plan.squares.nnz + sum(map(len, plan.of_prior))
-        flops = (s**3 + 4 * s * s * b + 3 * s * b * b).sum() + 4 * columns * factor
+        flops = plan.fronts.flops + columns * plan.fronts.solve_flops
         passes = (3 * b * above + (s + b) ** 2).sum() + 10 * entries + 10 * columns * (s + b).sum()
         time = seconds(flops, passes, 110 * len(fronts) + 1000 * len(plan.terms))
         return Cost(time, 8 * (2 * factor + 6 * (s + b).max() ** 2 + 10 * entries))
@@ -93,14 +101,14 @@ class Sparse(Solver):
 
 
 class SparsePosterior(Posterior):
-    def __init__(self, plan: SparsePlan, fields: Sequence[Field], weights: Array) -> None:
+    def __init__(self, plan: SparsePlan, fields: Sequence[AnyField], weights: Array) -> None:
         self.fields, self.weights, self._plan = fields, weights, plan
         pairs = zip(plan.terms, fields, strict=True)
-        priors, self._slopes = zip(*(term.precisions(field) for term, field in pairs), strict=True)
+        priors = [term.precision(field) for term, field in pairs]
         values = weights @ plan.squares
         for prior, where in zip(priors, plan.of_prior, strict=True):
             values += np.bincount(where, prior.entries, len(values))
-        self._factor = SparseCholesky(plan.fronts, plan.places, values * plan.halves)
+        self._factor = SparseCholesky(plan.fronts, values * plan.halves)
         self._logdet = float(self._factor.logdet - sum(prior.logdet for prior in priors))
 
     def logdet(self) -> float:
@@ -116,21 +124,18 @@ class SparsePosterior(Posterior):
 
     @cached_property
     def _inverse(self) -> Array:
-        return self._factor.inverse_at(self._plan.places)
+        return self._factor.inverse_at_entries()
 
     def sweep(self, parameters: int) -> Sweep:
         gradient = np.zeros(parameters)
-        for slopes, where in zip(self._slopes, self._plan.of_prior, strict=True):
-            covariances = self._inverse[where]
-            for slot, slope in slopes.items():
-                gradient[slot] += inner(covariances, slope.entries) - slope.logdet
+        for term, field, where in zip(
+            self._plan.terms, self.fields, self._plan.of_prior, strict=True
+        ):
+            for slot, slope in term.gradient(field, self._inverse[where]):
+                gradient[slot] += slope
         return Sweep(self._plan.squares @ self._inverse, gradient)
 
-    def variance_at(self, targets: Sequence[Target]) -> Array:
+    def variance_at(self, targets: Sequence[Any]) -> Array:
         parts = zip(self._plan.terms, self.fields, targets, strict=True)
-        projections, left = zip(*(term.read(f, t) for term, f, t in parts), strict=True)
-        keys, products = _pairs(_side_by_side(projections))
-        entries, entry = np.unique(keys.ravel(), return_inverse=True)
-        places = self._plan.fronts.places(*np.divmod(entries, self._plan.projection.size))
-        covariances = self._factor.inverse_at(places)[entry].reshape(keys.shape)
-        return np.einsum("pn,pn->n", covariances, products) + sum(left)
+        weights, left = zip(*(term.read(f, t) for term, f, t in parts), strict=True)
+        return self._factor.forms(sparse.hstack(weights, "csr")) + sum(left)

@@ -1,0 +1,126 @@
+"""A summed field at new rows: each is regressed on its nearest fitted cells.
+
+What those leave is independent of the fitted cells. Where its covariance between new cells matters,
+they are ordered after the fitted ones, and each is conditioned on earlier cells of both kinds.
+"""
+
+from collections.abc import Sequence
+from copy import copy
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import spsolve_triangular
+
+from kronfit.arrays import Array
+from kronfit.limits import require_memory
+from kronfit.linalg.vecchia import earlier_neighbours, nearest
+from kronfit.spacetime.fields.cliques import Cliques, Slopes
+from kronfit.spacetime.fields.neighbours import SummedField, candidates
+from kronfit.spacetime.fields.summed import CellCovariance
+from kronfit.spacetime.fields.targets import Target
+
+#: Neighbours: of the whole sum; of some of its terms, which are harder to tell from the others;
+#: and for the covariance of what they leave.
+WHOLE, PART, RESIDUAL = 32, 128, 20
+
+
+class Kriging:
+    """The regressions of some `targets`. With `jointly` they come in order, after the fitted."""
+
+    def __init__(self, field: SummedField, targets: Sequence[Target], count: int, jointly: bool):
+        self._targets, n = targets, field.grid.size
+        need = (30.0 + 4 * len(field.grid.slots)) * count * len(targets[0])
+        require_memory(need, f"A field at {len(targets[0]):,} new cells", "Ask for fewer at once.")
+        embeddings = self._covariance(field).embeddings(n)
+
+        def among_fitted(points: Array, count: int) -> Array:
+            return nearest(points[:n], points[n:], count)
+
+        search = partial(earlier_neighbours, first=n) if jointly else among_fitted
+        self.neighbours, self.size = candidates(embeddings, count, search), len(targets[0])
+        self._cliques = Cliques(self.neighbours, n + np.arange(self.size), embeddings[0])
+        self._columns = n + self.size * jointly
+        self._slopes: dict[SummedField, Slopes] = {}
+
+    def _covariance(self, field: SummedField) -> CellCovariance:
+        return CellCovariance(field.fields, field.grid.cells, self._targets)
+
+    def at(self, field: SummedField, slopes: bool = True) -> tuple[sparse.csr_array, Array]:
+        """The coefficients, with a column for each possible neighbour, and the variances left."""
+        base, found = field.base, self._slopes.get(field.base)
+        if found is None or (field is not base and not found.by_slot):
+            slopes = slopes or field is not base
+            found = self._slopes[base] = self._cliques.regress(self._covariance(base), slopes, True)
+        (coefficients, left), present = field.stepped(found), self.neighbours >= 0
+        entries = coefficients[present], self.neighbours[present], np.r_[0, present.sum(1).cumsum()]
+        return sparse.csr_array(entries, shape=(self.size, self._columns)), left
+
+
+class NeighbourTarget:
+    """New rows, with a target for each of the terms in the sum."""
+
+    def __init__(self, field: SummedField, targets: Sequence[Target]) -> None:
+        self._field, self._fitted = field, field.grid.size
+        n, used = self._fitted, [target.multiplier.any() for target in targets]
+        first, code = CellCovariance(field.fields, field.grid.cells, targets).distinct()
+        new = first >= n
+        #: Each row's place among the fitted cells followed by the distinct new ones.
+        self.cell = np.where(new, n + np.cumsum(new) - 1, first)[code[n:]]
+        self._new, self._kriging = [target.take(first[new] - n) for target in targets], None
+        if new.any():
+            count = WHOLE if all(used) else PART if any(used) else 1
+            self._kriging = Kriging(field, self._new, count, False)
+
+    def __len__(self) -> int:
+        return len(self.cell)
+
+    def take(self, rows: Array | slice) -> "NeighbourTarget":
+        some = copy(self)
+        some.cell = self.cell[rows]
+        vars(some).pop("_joint", None)
+        return some
+
+    def weights(self, field: SummedField) -> tuple[sparse.csr_array, Array]:
+        """Each row's weights on the fitted cells, and the variance that those leave."""
+        matrix, left = sparse.eye_array(self._fitted, format="csr"), np.zeros(self._fitted)
+        if self._kriging:
+            coefficients, own = self._kriging.at(field)
+            matrix, left = sparse.vstack([matrix, coefficients], "csr"), np.r_[left, own]
+        return matrix[self.cell], left[self.cell]
+
+    @cached_property
+    def _joint(self) -> tuple[Kriging, sparse.csr_array] | None:
+        """The new cells of these rows in a random order, and the map from those to the rows."""
+        rows = np.flatnonzero(self.cell >= self._fitted)
+        if not len(rows):
+            return None
+        cells, cell = np.unique(self.cell[rows] - self._fitted, return_inverse=True)
+        order = np.random.default_rng(0).permutation(len(cells))
+        kriging = Kriging(self._field, [t.take(cells[order]) for t in self._new], RESIDUAL, True)
+        entries = np.ones(len(rows)), (rows, np.argsort(order)[cell])
+        return kriging, sparse.csr_array(entries, shape=(len(self), len(cells)))
+
+    def residual(self, field: SummedField) -> "Residual":
+        if self._joint is None:
+            return Residual(sparse.csr_array((len(self), 1)), sparse.csr_array((1, 1)), np.zeros(1))
+        coefficients, left = self._joint[0].at(field, False)
+        return Residual(self._joint[1], coefficients[:, self._fitted :], left)
+
+
+class Residual:
+    """What the fitted cells leave at the rows: R z, for `size` independent standard normal z."""
+
+    def __init__(self, to_rows: sparse.csr_array, coefficients: Any, left: Array) -> None:
+        self._to_rows, self._sd, self.size = to_rows, np.sqrt(left)[:, None], len(left)
+        self._lower = sparse.eye_array(self.size, format="csr") - coefficients
+
+    def colour(self, z: Array) -> Array:
+        """R times each column."""
+        return self._to_rows @ spsolve_triangular(self._lower, self._sd * z, unit_diagonal=True)
+
+    def loadings(self, amounts: sparse.csr_array) -> Array:
+        """R' times each row of `amounts`, as a column."""
+        sums = (amounts @ self._to_rows).T.toarray()
+        return self._sd * spsolve_triangular(self._lower.T, sums, False, unit_diagonal=True)

@@ -1,0 +1,165 @@
+"""A sum of scattered terms, with each cell conditioned on a few earlier ones (Vecchia 1988).
+
+The cells are the distinct values that the sum takes at the data's rows, in a random order. With B
+the coefficients of their regressions and D the variances that those leave, the prior covariance is
+K = (I - B)^-1 D (I - B)^-T, whose inverse is sparse. The neighbours stay fixed during a search.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from kronfit.arrays import Array
+from kronfit.linalg.blas import CACHED, inner, transposed
+from kronfit.linalg.cores import in_parallel, workers_for
+from kronfit.linalg.levels import Levels, Triangle, depths
+from kronfit.linalg.vecchia import earlier_neighbours, merged, most_informative
+from kronfit.spacetime.fields.cliques import Cliques, Regressions, Slopes
+from kronfit.spacetime.fields.grid import Field, Grid, Projection, distinct_cells
+from kronfit.spacetime.fields.summed import CellCovariance
+from kronfit.spacetime.fields.targets import Target
+
+SPARE = 24  # candidates, beyond the number of neighbours
+
+
+def at_rows(grid: Grid, rows: Array) -> Target:
+    """Some of the fitted rows."""
+    points, index = zip(*((d.factor.points, d.index[rows]) for d in grid.dimensions), strict=True)
+    return Target(
+        points, index, np.ones(len(rows)) if grid.multiplier is None else grid.multiplier[rows]
+    )
+
+
+def candidates(embeddings: Sequence[Array], count: int, search: Any) -> Array:
+    """The nearest in all the embeddings together. `search` gives so many in one of them."""
+    each = count if len(embeddings) == 1 else -(-3 * count // 4)
+    return merged([search(points, each) for points in embeddings], count)
+
+
+def choose_neighbours(grids: Sequence[Grid], theta: Array, count: int) -> Array:
+    """A line for each cell, in order: a data row of each of its neighbours, or -1, and last one of
+    its own. They are the most informative at these parameters."""
+    first = distinct_cells(grids, grids[0].rows)[0]
+    rows, count = np.random.default_rng(0).permutation(first), max(min(count, len(first) - 1), 1)
+    covariance = CellCovariance([g.at(theta) for g in grids], [at_rows(g, rows) for g in grids])
+    near = candidates(covariance.embeddings(), count + SPARE, earlier_neighbours)
+    choose = partial(most_informative, covariance, covariance.variances)
+    parts = np.array_split(np.arange(len(rows)), 3 * near.size // CACHED + 1)
+    found = in_parallel(
+        lambda own: choose(own, near[own], count), parts, workers_for(len(rows) / 8)
+    )
+    chosen = np.vstack(found)
+    order = np.argsort(depths(chosen), stable=True)
+    return np.r_[rows, -1][np.c_[chosen, np.arange(len(rows))][order]].astype(np.int32)
+
+
+class SummedGrid:
+    """It stands in for `grids` where a solver takes a term. `choose_neighbours` gives `lines`."""
+
+    def __init__(self, grids: Sequence[Grid], lines: Array, theta: Array) -> None:
+        self.grids, self.lines, self.rows = grids, lines, grids[0].rows
+        self.size, self.count = len(lines), lines.shape[1] - 1
+        self.slots = list(dict.fromkeys(slot for grid in grids for slot in grid.slots))
+        self.scale_slots, self.shape_slots = list[int](), self.slots
+        cell = distinct_cells(grids, self.rows)[1]
+        own = cell[lines[:, -1]]
+        place = np.r_[np.argsort(own)[cell], -1]
+        self.neighbours = place[lines[:, :-1]]
+        in_order = (self.neighbours < np.arange(self.size)[:, None]).all()
+        if not (in_order and np.array_equal(np.sort(own), np.arange(cell.max() + 1))):
+            raise ValueError("the neighbours are not those of these rows")
+        self.projection = Projection(place[None, :-1], None, self.size)
+        self.cells, self.levels = [at_rows(g, lines[:, -1]) for g in grids], Levels(self.neighbours)
+        self._last = SummedField(self, [grid.at(theta) for grid in grids])
+        places = self._last.covariance.embeddings()[0]
+        self.cliques = Cliques(self.neighbours, np.arange(self.size), places)
+
+    def __reduce__(self) -> Any:
+        return type(self), (self.grids, self.lines, self._last.theta)
+
+    def at(self, theta: Array) -> "SummedField":
+        """The same object as last time if none of its parameters moved."""
+        last = self._last
+        if not np.array_equal(theta[self.slots], last.theta[self.slots]):
+            self._last = last = SummedField(self, [grid.at(theta) for grid in self.grids])
+        return last
+
+
+class SummedField:
+    """The sum of `fields`. If `base` is given, it is a tiny step from that."""
+
+    def __init__(
+        self, grid: SummedGrid, fields: Sequence[Field], base: "SummedField | None" = None
+    ) -> None:
+        self.grid, self.fields, self.base = grid, fields, base or self
+        self.theta = np.zeros(max(grid.slots) + 1)
+        for field in fields:
+            self.theta[field.grid.slot] = field.variance
+            for axis, factor in enumerate(field.factors):
+                for name, slot in field.slots(axis).items():
+                    self.theta[slot] = factor.values[name]
+
+    def nudged(self, theta: Array) -> "SummedField":
+        return SummedField(self.grid, [field.at(theta) for field in self.fields], self)
+
+    def stepped(self, slopes: Slopes) -> Regressions:
+        """Regressions at these parameters, from those at the base's."""
+        steps = self.theta - self.base.theta
+        return slopes.moved({slot: steps[slot] for slot in np.flatnonzero(steps).tolist()})
+
+    @cached_property
+    def covariance(self) -> CellCovariance:
+        return CellCovariance(self.fields, self.grid.cells)
+
+    @cached_property
+    def slopes(self) -> Slopes:
+        return self.grid.cliques.regress(self.covariance)
+
+    @cached_property
+    def regressions(self) -> Regressions:
+        return self.stepped(self.base.slopes)
+
+    @cached_property
+    def triangle(self) -> Triangle:
+        return Triangle(self.grid.levels, self.regressions.coefficients)
+
+    def scatter(self, rows: Array) -> Array:
+        return self.grid.projection.scatter(rows)
+
+    def spread(self, cells: Array) -> Array:
+        """(I - B)^-T times each vector, as a column."""
+        self.triangle.solve_transposed(columns := transposed(cells))
+        return columns
+
+    def colour(self, shocks: Array) -> Array:
+        """(I - B)^-1 times each column, which is overwritten."""
+        self.triangle.solve(shocks)
+        return shocks
+
+    def times(self, cells: Array) -> Array:
+        """K times each vector, as a column."""
+        return self.colour(self.regressions.left[:, None] * self.spread(cells))
+
+    def derivatives(self, cells: Array) -> dict[int, Array]:
+        """dK times each vector, by slot."""
+        t, left, matrix = (
+            self.spread(cells),
+            self.regressions.left[:, None],
+            self.grid.levels.matrix,
+        )
+        f, slopes = self.colour(left * t), self.slopes.by_slot
+        moves = [(matrix(b), d[:, None]) for b, d in slopes.values()]
+        back = self.spread(np.hstack([b.T @ t for b, _ in moves]).T)
+        shocks = np.hstack([b @ f + d * t for b, d in moves]) + left * back
+        return dict(
+            zip(slopes, np.split(transposed(self.colour(shocks)), len(slopes)), strict=True)
+        )
+
+    def quadratics(self, cells: Array) -> dict[int, float]:
+        """The sum of b' dK b over the vectors b, by slot."""
+        t, matrix = self.spread(cells), self.grid.levels.matrix
+        f, squares = self.colour(self.regressions.left[:, None] * t), np.einsum("ik,ik->i", t, t)
+        slopes = self.slopes.by_slot.items()
+        return {k: 2 * inner(t, matrix(b) @ f) + inner(d, squares) for k, (b, d) in slopes}

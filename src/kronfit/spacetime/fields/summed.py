@@ -1,0 +1,161 @@
+"""The covariance of a sum of terms between any pairs of cells, and which cells are near which."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kronfit.arrays import Array
+from kronfit.kernels.factor import Factor
+from kronfit.limits import require_memory
+from kronfit.spacetime.fields.grid import Field, distinct
+from kronfit.spacetime.fields.targets import Target
+
+TABULATED = 400  # points, up to which a factor's entries are looked up in its matrix
+#: Neighbours are sought with a term's other axes scaled by each of these against its widest, since
+#: a cell depends on the times around it even where its own time has nearer sites.
+SHRUNK = 0.0, 0.2, 1.0
+APART = 1e6  # the distance between labels, in units of a correlation's half-life
+
+
+class Axis(NamedTuple):
+    """One factor, with each cell's point on it, and those points' coordinates one in each row."""
+
+    factor: Factor
+    slots: dict[str, int]
+    point: Array
+    coordinates: Array
+
+    @property
+    def tabulated(self) -> bool:
+        return self.factor.size <= TABULATED or not self.factor.pairwise
+
+
+class CellCovariance:
+    """Each of the `tables` has a target for each field. Their rows, one table after another, are
+    the cells."""
+
+    def __init__(self, fields: Sequence[Field], *tables: Sequence[Target]) -> None:
+        self.size, self._terms = sum(len(table[0]) for table in tables), []
+        self.slots = list(dict.fromkeys(slot for field in fields for slot in field.grid.slots))
+        self._coordinates: list[Array] = []
+        for field, *targets in zip(fields, *tables, strict=True):
+            real = [j for j, d in enumerate(field.grid.dimensions) if d.source is not None]
+            multiplier = np.concatenate([target.multiplier for target in targets])
+            axes = [self._axis(field, j, targets) for j in real]
+            self._terms.append((field, axes, None if (multiplier == 1).all() else multiplier))
+
+    def _axis(self, field: Field, j: int, targets: Sequence[Target]) -> Axis:
+        factor, starts = field.factors[j], np.cumsum([0, *(len(t.points[j]) for t in targets)])
+        index = np.concatenate([t.index[j] + s for t, s in zip(targets, starts, strict=False)])
+        if len(targets) > 1 or targets[0].points[j] is not factor.points:
+            factor = Factor(factor.kernel, np.vstack([t.points[j] for t in targets]), factor.values)
+        own = np.ascontiguousarray(factor.points[index].T)
+        self._coordinates.append(
+            next((c for c in self._coordinates if np.array_equal(c, own)), own)
+        )
+        axis = Axis(factor, field.slots(j), index, self._coordinates[-1])
+        if axis.tabulated:
+            what = f"{factor.kernel.name} on {factor.size:,} points"
+            require_memory(24.0 * factor.size**2, what, "Use fewer.")
+        elif not factor.trusted:  # which tests it
+            _ = Factor(
+                factor.kernel, factor.points[:: factor.size // TABULATED], factor.values
+            ).matrix
+        return axis
+
+    def __call__(self, i: Array, j: Array) -> Array:
+        """Between the cells i and j, which are broadcast together."""
+        return self.between(i, j, False)[0]
+
+    def between(self, i: Array, j: Array, slopes: bool = True) -> tuple[Array, dict[int, Array]]:
+        """With its derivatives by slot."""
+        steps: dict[int, Array] = {}
+        total: Any = 0.0
+        by_slot: dict[int, Array] = {}
+        for field, axes, multiplier in self._terms:
+            parts, moved = zip(*(_entries(axis, i, j, steps, slopes) for axis in axes), strict=True)
+            if multiplier is not None:
+                parts = (*parts, multiplier[i] * multiplier[j])
+            unit = reduce(np.multiply, parts)
+            total = total + field.variance * unit
+            found = [(field.grid.slot, unit)] * slopes + [
+                (slot, reduce(np.multiply, (*parts[:k], *parts[k + 1 :]), field.variance * slope))
+                for k, own in enumerate(moved)
+                for slot, slope in own.items()
+            ]
+            for slot, slope in found:
+                by_slot[slot] = by_slot[slot] + slope if slot in by_slot else slope
+        return total, by_slot
+
+    @cached_property
+    def variances(self) -> Array:
+        return self(*[np.arange(self.size)] * 2)
+
+    def distinct(self) -> tuple[Array, Array]:
+        """The first of each set of cells that are one variable, and each cell's set."""
+        columns: list[Array] = []
+        for _, axes, multiplier in self._terms:
+            own = [row for axis in axes for row in axis.coordinates]
+            columns += own if multiplier is None else [multiplier, *(own * (multiplier != 0))]
+        return distinct((np.unique(own, return_inverse=True)[1] for own in columns), self.size)
+
+    def embeddings(self, first: int = 0) -> list[Array]:
+        """Coordinates in which a cell's nearest are likely to inform it, for the terms that the
+        cells from `first` on have."""
+        found: dict[tuple[Any, ...], Array] = {}
+        for _, axes, multiplier in self._terms:
+            if multiplier is None or multiplier[first:].any():
+                found |= dict(_embeddings(axes))
+        return list(found.values()) or [self._coordinates[0].T]
+
+
+def _entries(
+    axis: Axis, i: Array, j: Array, steps: dict[int, Array], slopes: bool
+) -> tuple[Array, dict[int, Array]]:
+    """`steps` keeps the differences of coordinates for other terms."""
+    factor, named = axis.factor, axis.slots.items() if slopes else ()
+    if axis.tabulated:
+        at = axis.point[i] * factor.size + axis.point[j]
+        return factor.matrix.take(at), {slot: factor.derivative(n).take(at) for n, slot in named}
+    own, kernel = axis.coordinates, factor.kernel
+    if id(own) not in steps:
+        steps[id(own)] = own.take(i, axis=1) - own.take(j, axis=1)
+    geometry = kernel.displaced(steps[id(own)])
+    entries = kernel.evaluate(geometry, factor.values)
+    return entries, {k: kernel.derivative(geometry, factor.values, n, entries) for n, k in named}
+
+
+def _embeddings(axes: Sequence[Axis]) -> Iterator[tuple[tuple[Any, ...], Array]]:
+    """Each with a key that is the same for two terms if they agree on it."""
+    widest, *others = sorted(axes, key=lambda axis: (-len(axis.coordinates), -np.ptp(axis.point)))
+    main, rest = _scaled(widest), [_scaled(axis) for axis in others]
+    yield (id(widest.coordinates), getattr(widest.factor.kernel, "anisotropic", False)), main
+    for share in SHRUNK[1:] if others else ():
+        if share == 1 or max(np.ptp(own) for own in rest) < APART:
+            key = share, *(id(axis.coordinates) for axis in axes)
+            yield key, np.hstack([main, *(share * own for own in rest)])
+
+
+def _scaled(axis: Axis) -> Array:
+    """The cells' points, stretched so that the correlation halves over a distance of 1."""
+    factor, points = axis.factor, axis.coordinates.T
+    kernel, size = factor.kernel, float(np.ptp(factor.points, axis=0).max()) or 1.0
+    if kernel.domain not in ("coordinates", "time") or kernel.independent:
+        return points * APART
+    if not factor.pairwise:
+        return points * (3 / size)
+    unit = np.eye(points.shape[1])
+    lags = np.geomspace(1e-7 * size, 1e3 * size, 300)
+    if kernel.domain == "time" and (gaps := np.diff(np.unique(factor.points))).size:
+        lags = np.ceil(lags / gaps.min()) * gaps.min()  # a negative correlation needs whole steps
+    steps = np.moveaxis(unit[:, None] + unit, 2, 0)[..., None] * lags / (1 + unit[..., None])
+    decay = -np.log2(np.abs(kernel.evaluate(kernel.displaced(steps), factor.values)) + 1e-3)
+    # The metric's quadratic form along each coordinate, and along the sum of each two.
+    at = np.where(decay.max(axis=2) >= 1, (decay >= 1).argmax(axis=2), -1)
+    form = (np.take_along_axis(decay, at[..., None], 2)[..., 0].clip(1e-3) / lags[at]) ** 2
+    along = form.diagonal()
+    across = (form - along - along[:, None]) / 2
+    limit = 0.99 * np.sqrt(np.outer(along, along)) / max(len(unit) - 1, 1)
+    return points @ np.linalg.cholesky(np.where(unit, form, across.clip(-limit, limit)))
