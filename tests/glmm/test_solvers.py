@@ -176,9 +176,7 @@ def test_the_iterative_solvers_are_within_their_monte_carlo_error(terms, family,
     point = Laplace(model, reml=False).evaluate(x, None, 1e-6)
     exact = Laplace(build(terms, family, "markov")[1], reml=False).evaluate(x, None, 1e-14)
     assert abs(point.value - exact.value) < 4 * point.error + 1e-4
-    assert (
-        point.error * getattr(model.solver, "main", model.solver).probes[0] ** 0.5 < 0.5 * 128**0.5
-    )
+    assert point.error < (1.2 if model.job.summed else 0.5)  # that has a quarter of the probes
     np.testing.assert_allclose(point.eta, exact.eta, atol=1e-3)
     assert np.abs(point.gradient - exact.gradient).max() < 0.6
     new = coded_new(data, model)

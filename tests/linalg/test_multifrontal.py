@@ -26,9 +26,9 @@ def test_any_graph(n, degree, leaf, seed):
     b = rng.normal(size=(n, 3))
     np.testing.assert_allclose(factor.solve(b), inverse @ b, atol=1e-9)
     np.testing.assert_allclose(factor.inverse_at_entries(), inverse[i, j], atol=1e-9)
-    for count in (20, 900):  # by solves, and by factorising again
+    for count in (20, 300, 900):  # by solves, and by factorising again
         v = rng.normal(size=(count, n)) * (rng.random((count, n)) < 3 / n)
-        forms = factor.forms(sparse.csr_array(v))
+        forms = factor.forms(sparse.csr_array(v[:, ::-1])[:, np.arange(n)[::-1]])  # unsorted
         np.testing.assert_allclose(forms, np.vecdot(v @ inverse, v), atol=1e-9)
     with pytest.raises(np.linalg.LinAlgError):
         SparseCholesky(plan, matrix[i, j] * np.where((i == j) & (i == n // 2), -1, 1))

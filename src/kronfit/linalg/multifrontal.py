@@ -102,6 +102,7 @@ class SparseCholesky:
         there are many, the matrix is factorised again with zeros that link each row's entries.
         """
         plan, found = self._plan, np.zeros(vectors.shape[0])
+        vectors.sum_duplicates()  # now, since other operations would reorder the entries
         vectors.eliminate_zeros()
         front, position = plan.holders(vectors)
         counts, outside = np.diff(vectors.indptr), np.flatnonzero(front < 0)

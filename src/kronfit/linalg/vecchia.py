@@ -19,9 +19,9 @@ def nearest(among: Array, points: Array, count: int) -> Array:
     return np.where(found < len(among), found, -1).reshape(len(points), count)
 
 
-def earlier_neighbours(points: Array, count: int, first: int = 0) -> Array:
-    """For each point from `first` on, about its nearest among those before it, or -1."""
-    found, start = [np.zeros((0, count), int)], first
+def earlier_neighbours(points: Array, count: int) -> Array:
+    """For each point, about its nearest among those before it, or -1."""
+    found, start = [np.zeros((0, count), int)], 0
     while start < len(points):
         stop = min(max(start * 5 // 4, 4 * count), len(points))
         wanted = count * 5 // 4 + 2 if start >= 4 * count else max(stop, count)
@@ -46,27 +46,28 @@ def merged(rankings: Sequence[Array], count: int) -> Array:
 
 
 def most_informative(
-    covariance: Callable[[Array, Array], Array],
-    variances: Array,
-    own: Array,
-    candidates: Array,
-    count: int,
+    column: Callable[[Array], Array], variances: Array, present: Array, count: int
 ) -> Array:
-    """For each of `own`, `count` of its candidates. Each in turn is the one that most reduces its
-    conditional variance, which a Cholesky factorisation with that pivot keeps track of."""
-    every, unused = np.arange(len(own)), candidates >= 0
-    chosen, factor = np.empty((len(own), count), int), np.empty((len(own), count, unused.shape[1]))
-    left = variances[candidates] * (1 + NOISE) + 1e-12 * variances.mean()
-    shared, least = covariance(own[:, None], candidates) * unused, left * NOISE / 2
+    """Each row has some candidates, and last the variable to be predicted. Returns the positions of
+    `count` that are `present`, or -1. Each in turn most reduces the conditional variance, which a
+    Cholesky factorisation with that pivot keeps track of.
+
+    `column` gives each row's covariances with its variable at the given position.
+    """
+    (rows, width), unused = present.shape, present.astype(np.float32)
+    every, unused[:, -1] = np.arange(rows), 0.0
+    chosen, factor = np.empty((rows, count), int), np.empty((rows, count, width), np.float32)
+    left = (variances * (1 + NOISE) + 1e-12).astype(np.float32)
+    shared, least = column(np.full(rows, width - 1)), left * (NOISE / 2)
     for step in range(count):
-        best = np.where(unused, shared * shared / left, -1.0).argmax(axis=1)
-        pivot, scale = candidates[every, best], 1 / np.sqrt(left[every, best])[:, None]
-        chosen[:, step], unused[every, best] = np.where(unused[every, best], pivot, -1), False
-        column = covariance(pivot[:, None], candidates)
-        column -= (factor[every, None, :step, best] @ factor[:, :step])[:, 0]
-        factor[:, step] = column = column * (scale * unused)
-        shared -= column * (shared[every, best, None] * scale)
-        left = np.maximum(left - column * column, least)
+        best = ((shared * shared / left + 1e-30) * unused).argmax(axis=1)
+        scale = 1 / np.sqrt(left[every, best])[:, None]
+        chosen[:, step], unused[every, best] = np.where(unused[every, best], best, -1), 0.0
+        own = column(best) - (factor[every, None, :step, best] @ factor[:, :step])[:, 0]
+        own *= scale * unused
+        factor[:, step] = np.clip(own, -1e3, 1e3, out=own)
+        shared -= own * (shared[every, best, None] * scale)
+        left = np.maximum(left - own * own, least)
     return chosen
 
 

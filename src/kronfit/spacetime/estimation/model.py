@@ -24,7 +24,7 @@ from kronfit.spacetime.solvers.base import Cost, Solver
 from kronfit.spacetime.solvers.choose import Job, choose, needs_neighbours, scattered
 
 METHODS = "auto", "laplace", "ep"
-FIRST_NEIGHBOURS = 20
+FIRST_NEIGHBOURS = 12
 
 
 @dataclass(frozen=True)

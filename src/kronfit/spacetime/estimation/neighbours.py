@@ -1,9 +1,9 @@
 """How many neighbours scattered terms are conditioned on, and which.
 
 The best neighbours depend on the parameters, and poor ones pull the estimates towards the values
-that they were chosen for. So they are chosen again until the search has nearly arrived. From the
-peak their number is then doubled until that hardly moves any estimate. Each doubling removes about
-two thirds of the error, so what is left is less than half of the last move.
+that they were chosen for. So they are chosen again until the search has nearly arrived. At the peak
+their number is raised until that hardly moves any estimate. Each rise removes about two thirds of
+the error that is left.
 """
 
 from contextlib import suppress
@@ -22,9 +22,13 @@ from kronfit.spacetime.estimation.restarts import best_optimum
 from kronfit.spacetime.fields.neighbours import SummedGrid, choose_neighbours
 from kronfit.spacetime.solvers.choose import choose
 
-MOST_NEIGHBOURS, MOST_CHOICES = 80, 4
-ENOUGH = 0.45  # standard errors, that the last doubling may move an estimate
+COUNTS = 32, 56, 96
+#: The standard errors by which the next count may move an estimate: for the count before to stand,
+#: and for itself to.
+UNMOVED, LITTLE_MOVED = 0.15, 0.35
+MOST_CHOICES, NEAR = 3, 50.0  # the gain from a choice, below which it was near enough
 STALE = 0.15  # how far a parameter may move, on its working scale, and keep its standard error
+CHEAP = 6000  # cells, up to which the standard errors are found again in any case
 
 
 def optimum_of(
@@ -33,34 +37,52 @@ def optimum_of(
     """With the model's final neighbours, if it has any to choose."""
     if model.job.summed is None or model.options.conditioning is not None:
         return model, best_optimum(model, warm, errors)
+    model, warm = _approached(model, warm, COUNTS[0])
+    optimum = best_optimum(model, warm, True)
+    for count in COUNTS[1:]:
+        finer = _with(model, optimum.x, count)
+        found = _moved(finer, optimum)
+        move = _largest_move(model, optimum, found)
+        if move >= UNMOVED:
+            model, optimum = finer, found
+        if move < LITTLE_MOVED:
+            break
+    del finer
+    options = replace(model.options, conditioning=_summed(model).lines)
+    final = _solved(replace(model, options=options, job=model.job._replace(provisional=False)))
+    if _summed(model).size <= CHEAP and _summed(model).count > COUNTS[0]:
+        optimum = best_optimum(model, (optimum.x, optimum.guess), True)
+    if final.solver.name != model.solver.name:
+        optimum = _moved(final, optimum)
+    return final, replace(optimum, neighbour_move=move)
+
+
+def _approached(
+    model: Model, warm: tuple[Array, Guess] | None, count: int
+) -> tuple[Model, tuple[Array, Guess] | None]:
+    """The model with `count` neighbours that were chosen near its peak, and a start there."""
     with progress("Choosing neighbours") as report, suppress(ConvergenceError):
-        if warm is not None:
-            model = _conditioned(model, warm[0], FIRST_NEIGHBOURS)
-        for _ in range(MOST_CHOICES):
+        for choice in range(MOST_CHOICES):
+            if warm is not None:
+                model = _with(model, warm[0], FIRST_NEIGHBOURS)
             start = warm or (model.working(model.parameters.starting()), Guess())
             with threads_for(model.solver.order):
                 near = approach(model, *start, report)
-            if warm is not None and len(near.trace) == 1:
+            warm = near.x, near.guess
+            if choice and near.trace[0].expected_gain < NEAR:
                 break
-            model, warm = _conditioned(model, near.x, FIRST_NEIGHBOURS), (near.x, near.guess)
-    optimum, count = best_optimum(model, warm, True), FIRST_NEIGHBOURS
-    while True:
-        model, before = _conditioned(model, optimum.x, count := 2 * count), optimum
-        optimum = _moved(model, before)
-        optimum = replace(optimum, doubling=_largest_move(model, before, optimum))
-        if optimum.doubling < ENOUGH or count >= MOST_NEIGHBOURS:
-            break
-    assert model.job.summed is not None
-    options = replace(model.options, conditioning=model.job.summed.lines)
-    final = _solved(replace(model, options=options, job=model.job._replace(provisional=False)))
-    if final.solver.name != model.solver.name:
-        optimum = replace(_moved(final, optimum), doubling=optimum.doubling)
-    return final, optimum
+    x = warm[0] if warm else model.working(model.parameters.starting())
+    return _with(model, x, count), warm
 
 
-def _conditioned(model: Model, x: Array, count: int) -> Model:
+def _summed(model: Model) -> SummedGrid:
     assert model.job.summed is not None
-    grids, theta = model.job.summed.grids, model.parameters.natural(x)
+    return model.job.summed
+
+
+def _with(model: Model, x: Array, count: int) -> Model:
+    """With so many neighbours, that are the best at x."""
+    grids, theta = _summed(model).grids, model.parameters.natural(x)
     summed = SummedGrid(grids, choose_neighbours(grids, theta, count), theta)
     return _solved(replace(model, job=model.job._replace(summed=summed)))
 

@@ -52,8 +52,8 @@ class Optimum:
     sites: Array | None = None
     #: Whether Laplace's estimates were found to be as good as those of expectation propagation.
     vetted: bool = False
-    #: The most that the last doubling of the neighbours moved an estimate, in standard errors.
-    doubling: float = 0.0
+    #: The most that the last rise in the neighbours moved an estimate, in standard errors.
+    neighbour_move: float = 0.0
 
     @property
     def value(self) -> float:

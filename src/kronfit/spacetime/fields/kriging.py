@@ -6,7 +6,7 @@ they are ordered after the fitted ones, and each is conditioned on earlier cells
 
 from collections.abc import Sequence
 from copy import copy
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,21 +27,26 @@ WHOLE, PART, RESIDUAL = 32, 128, 20
 
 
 class Kriging:
-    """The regressions of some `targets`. With `jointly` they come in order, after the fitted."""
+    """The regressions of the cells of `targets` on `count` fitted cells. Given `fitted` ones to
+    choose from, they are on the best of those and of the earlier targets."""
 
-    def __init__(self, field: SummedField, targets: Sequence[Target], count: int, jointly: bool):
-        self._targets, n = targets, field.grid.size
-        need = (30.0 + 4 * len(field.grid.slots)) * count * len(targets[0])
-        require_memory(need, f"A field at {len(targets[0]):,} new cells", "Ask for fewer at once.")
-        embeddings = self._covariance(field).embeddings(n)
-
-        def among_fitted(points: Array, count: int) -> Array:
-            return nearest(points[:n], points[n:], count)
-
-        search = partial(earlier_neighbours, first=n) if jointly else among_fitted
-        self.neighbours, self.size = candidates(embeddings, count, search), len(targets[0])
-        self._cliques = Cliques(self.neighbours, n + np.arange(self.size), embeddings[0])
-        self._columns = n + self.size * jointly
+    def __init__(
+        self, field: SummedField, targets: Sequence[Target], count: int, fitted: Array | None = None
+    ) -> None:
+        self._targets, self.size, n = targets, len(targets[0]), field.grid.size
+        need = (30.0 + 4 * len(field.grid.slots)) * count * self.size
+        require_memory(need, f"A field at {self.size:,} new cells", "Ask for fewer at once.")
+        covariance, own = self._covariance(field), n + np.arange(self.size)
+        embeddings = covariance.embeddings(n)
+        if fitted is None:
+            self.neighbours = candidates(embeddings, count, lambda x, k: nearest(x[:n], x[n:], k))
+        else:
+            new = candidates([x[n:] for x in embeddings], count, earlier_neighbours)
+            self.neighbours = covariance.informative(
+                own, np.c_[fitted, new + n * (new >= 0)], count
+            )
+        self._cliques = Cliques(self.neighbours, own, embeddings[0])
+        self._columns = n + self.size * (fitted is not None)
         self._slopes: dict[SummedField, Slopes] = {}
 
     def _covariance(self, field: SummedField) -> CellCovariance:
@@ -71,7 +76,7 @@ class NeighbourTarget:
         self._new, self._kriging = [target.take(first[new] - n) for target in targets], None
         if new.any():
             count = WHOLE if all(used) else PART if any(used) else 1
-            self._kriging = Kriging(field, self._new, count, False)
+            self._kriging = Kriging(field, self._new, count)
 
     def __len__(self) -> int:
         return len(self.cell)
@@ -94,11 +99,12 @@ class NeighbourTarget:
     def _joint(self) -> tuple[Kriging, sparse.csr_array] | None:
         """The new cells of these rows in a random order, and the map from those to the rows."""
         rows = np.flatnonzero(self.cell >= self._fitted)
-        if not len(rows):
+        if not (len(rows) and self._kriging):
             return None
         cells, cell = np.unique(self.cell[rows] - self._fitted, return_inverse=True)
         order = np.random.default_rng(0).permutation(len(cells))
-        kriging = Kriging(self._field, [t.take(cells[order]) for t in self._new], RESIDUAL, True)
+        targets, fitted = [t.take(cells[order]) for t in self._new], self._kriging.neighbours
+        kriging = Kriging(self._field, targets, RESIDUAL, fitted[cells[order], :WHOLE])
         entries = np.ones(len(rows)), (rows, np.argsort(order)[cell])
         return kriging, sparse.csr_array(entries, shape=(len(self), len(cells)))
 

@@ -6,16 +6,15 @@ K = (I - B)^-1 D (I - B)^-T, whose inverse is sparse. The neighbours stay fixed 
 """
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from kronfit.arrays import Array
-from kronfit.linalg.blas import CACHED, inner, transposed
-from kronfit.linalg.cores import in_parallel, workers_for
+from kronfit.linalg.blas import inner, transposed
 from kronfit.linalg.levels import Levels, Triangle, depths
-from kronfit.linalg.vecchia import earlier_neighbours, merged, most_informative
+from kronfit.linalg.vecchia import earlier_neighbours, merged
 from kronfit.spacetime.fields.cliques import Cliques, Regressions, Slopes
 from kronfit.spacetime.fields.grid import Field, Grid, Projection, distinct_cells
 from kronfit.spacetime.fields.summed import CellCovariance
@@ -45,12 +44,7 @@ def choose_neighbours(grids: Sequence[Grid], theta: Array, count: int) -> Array:
     rows, count = np.random.default_rng(0).permutation(first), max(min(count, len(first) - 1), 1)
     covariance = CellCovariance([g.at(theta) for g in grids], [at_rows(g, rows) for g in grids])
     near = candidates(covariance.embeddings(), count + SPARE, earlier_neighbours)
-    choose = partial(most_informative, covariance, covariance.variances)
-    parts = np.array_split(np.arange(len(rows)), 3 * near.size // CACHED + 1)
-    found = in_parallel(
-        lambda own: choose(own, near[own], count), parts, workers_for(len(rows) / 8)
-    )
-    chosen = np.vstack(found)
+    chosen = covariance.informative(np.arange(len(rows)), near, count)
     order = np.argsort(depths(chosen), stable=True)
     return np.r_[rows, -1][np.c_[chosen, np.arange(len(rows))][order]].astype(np.int32)
 

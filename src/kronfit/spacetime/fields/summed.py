@@ -8,7 +8,11 @@ import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.kernels.factor import Factor
+from kronfit.kernels.radial import extent
 from kronfit.limits import require_memory
+from kronfit.linalg.blas import CACHED
+from kronfit.linalg.cores import in_parallel, workers_for
+from kronfit.linalg.vecchia import most_informative
 from kronfit.spacetime.fields.grid import Field, distinct
 from kronfit.spacetime.fields.targets import Target
 
@@ -16,6 +20,7 @@ TABULATED = 400  # points, up to which a factor's entries are looked up in its m
 #: Neighbours are sought with a term's other axes scaled by each of these against its widest, since
 #: a cell depends on the times around it even where its own time has nearer sites.
 SHRUNK = 0.0, 0.2, 1.0
+DROPPED = 13  # binary digits of a squared distance in single precision, which leaves ten
 APART = 1e6  # the distance between labels, in units of a correlation's half-life
 
 
@@ -26,6 +31,7 @@ class Axis(NamedTuple):
     slots: dict[str, int]
     point: Array
     coordinates: Array
+    extent: float
 
     @property
     def tabulated(self) -> bool:
@@ -55,7 +61,7 @@ class CellCovariance:
         self._coordinates.append(
             next((c for c in self._coordinates if np.array_equal(c, own)), own)
         )
-        axis = Axis(factor, field.slots(j), index, self._coordinates[-1])
+        axis = Axis(factor, field.slots(j), index, self._coordinates[-1], extent(own.T) or 1.0)
         if axis.tabulated:
             what = f"{factor.kernel.name} on {factor.size:,} points"
             require_memory(24.0 * factor.size**2, what, "Use fewer.")
@@ -89,6 +95,33 @@ class CellCovariance:
                 by_slot[slot] = by_slot[slot] + slope if slot in by_slot else slope
         return total, by_slot
 
+    def informative(self, own: Array, candidates: Array, count: int) -> Array:
+        """For each of the cells `own`, the `most_informative` of its candidates."""
+        unit, lists = float(self.variances.mean()) or 1.0, np.c_[candidates, own]
+
+        def choose(cells: Array) -> Array:
+            column = _RoughColumns(self._terms, self._tables, cells, unit)
+            best = most_informative(column, self.variances[cells] / unit, cells >= 0, count)
+            return np.where(best >= 0, np.take_along_axis(cells, best, 1), -1)
+
+        parts = np.array_split(lists, lists.size // CACHED + 1)
+        return np.vstack(in_parallel(choose, parts, workers_for(len(own) / 8)))
+
+    @cached_property
+    def _tables(self) -> dict[Factor, Array]:
+        """In single precision: each small factor's matrix, and each isotropic one's correlation by
+        the leading bits of the squared distance, in units of its extent."""
+        tables = {}
+        for axis in (axis for _, axes, _ in self._terms for axis in axes):
+            factor, kernel = axis.factor, axis.factor.kernel
+            if axis.tabulated:
+                tables[factor] = factor.matrix
+            elif kernel.domain == "coordinates" and not getattr(kernel, "anisotropic", False):
+                bits = (np.arange(1 << (30 - DROPPED), dtype=np.int32) * 2 + 1) << (DROPPED - 1)
+                lags = np.sqrt(bits.view(np.float32).clip(1e-20), dtype=float) * axis.extent
+                tables[factor] = kernel.evaluate(kernel.displaced(lags[None]), factor.values)
+        return {f: (t * (np.abs(t) > 1e-8)).astype(np.float32) for f, t in tables.items()}
+
     @cached_property
     def variances(self) -> Array:
         return self(*[np.arange(self.size)] * 2)
@@ -109,6 +142,44 @@ class CellCovariance:
             if multiplier is None or multiplier[first:].any():
                 found |= dict(_embeddings(axes))
         return list(found.values()) or [self._coordinates[0].T]
+
+
+class _RoughColumns:
+    """Covariances within each row of `cells`, in multiples of `unit`, to about three digits."""
+
+    def __init__(self, terms: Any, tables: dict[Factor, Array], cells: Array, unit: float) -> None:
+        self._terms, self._tables, self._cells, self._unit = terms, tables, cells, unit
+        self._every, self._places = np.arange(len(cells)), dict[int, Array]()
+        for axis in (axis for _, axes, _ in terms for axis in axes if axis.factor in tables):
+            if axis.tabulated:
+                self._places[id(axis)] = axis.point[cells]
+            elif id(axis.coordinates) not in self._places:
+                steps = axis.coordinates[:, cells] - axis.coordinates[:, cells[:, -1:]]
+                self._places[id(axis.coordinates)] = (steps / axis.extent).astype(np.float32, "C")
+
+    def __call__(self, position: Array) -> Array:
+        bits: dict[int, Array] = {}
+        pivot, total = self._cells[self._every, position, None], np.zeros(self._cells.shape, "f")
+        for field, axes, multiplier in self._terms:
+            product: Any = field.variance / self._unit
+            for axis in axes:
+                if (table := self._tables.get(axis.factor)) is None:
+                    product = product * _entries(axis, pivot, self._cells, {}, False)[0]
+                    continue
+                if axis.tabulated:
+                    own = self._places[id(axis)]
+                    at = own + own[self._every, position, None] * axis.factor.size
+                elif (at := bits.get(key := id(axis.coordinates))) is None:
+                    steps = self._places[key] - self._places[key][:, self._every, position, None]
+                    squares = np.square(steps, out=steps).sum(axis=0)
+                    at = bits[key] = (squares.view(np.int32) >> DROPPED).astype(np.intp)
+                product = product * table.take(at, mode="clip")
+            total += (
+                product
+                if multiplier is None
+                else product * multiplier[pivot] * multiplier[self._cells]
+            )
+        return total
 
 
 def _entries(
@@ -141,7 +212,7 @@ def _embeddings(axes: Sequence[Axis]) -> Iterator[tuple[tuple[Any, ...], Array]]
 def _scaled(axis: Axis) -> Array:
     """The cells' points, stretched so that the correlation halves over a distance of 1."""
     factor, points = axis.factor, axis.coordinates.T
-    kernel, size = factor.kernel, float(np.ptp(factor.points, axis=0).max()) or 1.0
+    kernel, size = factor.kernel, axis.extent
     if kernel.domain not in ("coordinates", "time") or kernel.independent:
         return points * APART
     if not factor.pairwise:

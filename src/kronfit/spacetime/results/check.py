@@ -12,7 +12,6 @@ from kronfit.spacetime.estimation.automatic import BROKEN, movement, propagated
 from kronfit.spacetime.estimation.estimate import like_noise
 from kronfit.spacetime.estimation.failures import remedies
 from kronfit.spacetime.estimation.model import build_model
-from kronfit.spacetime.estimation.neighbours import ENOUGH
 from kronfit.spacetime.estimation.optimum import approximation
 from kronfit.spacetime.fields.grid import Dimension
 from kronfit.spacetime.fields.knots import place_knots, spatial_axis
@@ -22,7 +21,12 @@ from kronfit.spacetime.search.objective import Undefined
 from kronfit.text import listed, option
 
 NEAR = 4.0  # on the working scale: this close to a bound, a flat parameter counts as on it
-PEAK_DISTANCE, LAPLACE_SHIFT, KNOT_SHIFT = 0.1, 0.25, 0.5  # in standard errors
+PEAK_DISTANCE, LAPLACE_SHIFT, KNOT_SHIFT, NEIGHBOUR_SHIFT = (
+    0.1,
+    0.25,
+    0.5,
+    0.5,
+)  # in standard errors
 LAPLACE_SHARE = 0.02  # of an estimate
 
 
@@ -45,16 +49,18 @@ def check(fit: Estimates) -> Checks:
     if any(knots is not None for knots in fit.model.knots.values()):
         findings.append(_knots(fit))
     if fit.model.job.summed:
-        findings.append(_neighbours(fit.model.job.summed.count, fit.optimum.doubling))
+        findings.append(_neighbours(fit.model.job.summed.count, fit.optimum.neighbour_move))
     return Checks(findings)
 
 
 def _neighbours(count: int, move: float) -> Finding:
-    message = (
-        f"Doubling the neighbours to {count} moved no estimate by over {move:.2f} standard errors."
+    fine, message = (
+        move < NEIGHBOUR_SHIFT,
+        f"Each cell is conditioned on {count} neighbours. The last",
     )
-    advice = " More might move them by half as much again. A rougher kernel needs fewer neighbours."
-    return Finding("neighbours", move < ENOUGH, message + advice * (move >= ENOUGH))
+    message += f" rise that was tried moved the estimates by at most {move:.2f} standard errors."
+    advice = " They may be off by half of that. A rougher kernel needs fewer neighbours."
+    return Finding("neighbours", fine, message + advice * (not fine))
 
 
 def _gradient(fit: Estimates) -> Finding:

@@ -11,9 +11,13 @@ from kronfit.errors import ConvergenceError, InputError
 from kronfit.kernels.parameter import Parameter, Real
 from kronfit.progress import progress
 from kronfit.spacetime.results.estimates import Estimates, z_value
+from kronfit.spacetime.solvers.sparse import Sparse
+from kronfit.spacetime.solvers.sparse_iterative import SparseIterative
 
 
 def profile(fit: Estimates, names: Sequence[Any], level: float) -> pd.DataFrame:
+    if fit.solver == SparseIterative.name:
+        fit = fit.refit(solver=Sparse.name)
     model, z, found = fit.model, z_value(level), {}
     if not model.solver.exact:
         raise InputError("A profile needs an exact solver: Monte Carlo error would blur its ends.")

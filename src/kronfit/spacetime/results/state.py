@@ -36,7 +36,7 @@ def to_state(fit: Fit | HurdleFit) -> dict[str, Any]:
         "priors": {name: list(prior) for name, prior in model.options.priors.items()},
         "knots": dict(model.knots),
         "conditioning": model.options.conditioning,
-        "doubling": optimum.doubling,
+        "neighbour_move": optimum.neighbour_move,
         "seed": model.options.seed,
         "method": model.options.method,
         "alternating": list(model.options.alternating),
@@ -140,7 +140,7 @@ def _restore(state: Mapping[str, Any], objects: Any) -> Fit:
             method,
             sites,
             bool(state["vetted"]),
-            float(state.get("doubling", 0.0)),
+            float(state.get("neighbour_move", 0.0)),
         ),
         part,
     )

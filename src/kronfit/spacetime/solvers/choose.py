@@ -30,9 +30,9 @@ SOLVERS = ("auto", "spectral", "markov", "sparse", "dense", "iterative", "sparse
 AFFORDABLE = 10.0  # predicted seconds for one evaluation; a fit takes 15 to 25
 #: Scattered terms are conditioned on neighbours where exact takes more than so many seconds, and so
 #: many times as long.
-EXACT_UNTIL, EXACT_WITHIN = 1.0, 2.0
-#: Their cells times neighbours, beyond which no factorisation is planned: in the end, and before.
-MOST_FACTORED = 4e6, 8e4
+EXACT_UNTIL, EXACT_WITHIN = 2.0, 2.0
+#: Their cells, beyond which no factorisation is planned: in the end, and before.
+MOST_FACTORED = 10_000, 5000
 SMALL = 100  # cells, up to which a term beside those is best solved for exactly
 
 _NEEDS = {
@@ -115,7 +115,7 @@ class Job(NamedTuple):
             main: list[AnyGrid] = [summed, *(grid for grid in suited if grid.size > SMALL)]
             small = [grid for grid in added if grid not in main]
             yield self._candidate(SparseIterative, (main, self.seed), main, small, taken)
-            most = MOST_FACTORED[self.provisional] / summed.count
+            most = MOST_FACTORED[self.provisional]
             if wanted == SparseIterative.name or (wanted == "auto" and summed.size > most):
                 return
         if summed or max(added, key=lambda grid: grid.size) in suited:
