@@ -9,7 +9,7 @@ from kronfit.arrays import Array
 from kronfit.linalg.cores import workers_for
 
 JITTER = 1e-8  # of the variance, without which neighbours under a smooth kernel are collinear
-NOISE = 1e-4  # of the variance: detail finer than this plays no part in choosing neighbours
+NOISE = 5e-4  # of the variance: detail finer than this plays no part in choosing neighbours
 
 
 def nearest(among: Array, points: Array, count: int) -> Array:
@@ -65,8 +65,9 @@ def most_informative(
         chosen[:, step], unused[every, best] = np.where(unused[every, best], best, -1), 0.0
         own = column(best) - (factor[every, None, :step, best] @ factor[:, :step])[:, 0]
         own *= scale * unused
-        factor[:, step] = np.clip(own, -1e3, 1e3, out=own)
-        shared -= own * (shared[every, best, None] * scale)
+        bound = np.sqrt(left)  # which rounding in the covariances could otherwise pass
+        factor[:, step] = np.minimum(np.maximum(own, -bound, out=own), bound, out=own)
+        shared -= own * (shared[every, best, None] * scale).clip(-bound[:, -1:], bound[:, -1:])
         left = np.maximum(left - own * own, least)
     return chosen
 
