@@ -65,7 +65,7 @@ def _run(arguments: Sequence[str]) -> None:
 def _app() -> Any:
     from cyclopts import App, Parameter
 
-    from kronfit.cli import fits, flipflop, glmm, hypothesis, mle, plan, trust
+    from kronfit.cli import fits, flipflop, glmm, hypothesis, mle, plan, tables, trust
 
     app = App(
         name="kronfit",
@@ -80,7 +80,15 @@ def _app() -> Any:
     tests.command(hypothesis.means, name="mean")
     tests.command(hypothesis.equal)
     commands: list[Any] = [
-        *(glmm.glmm, glmm.predict, mle.mle, flipflop.flipflop, plan.plan),
+        *(
+            glmm.glmm,
+            glmm.predict,
+            tables.table,
+            tables.effect,
+            mle.mle,
+            flipflop.flipflop,
+            plan.plan,
+        ),
         *(fits.report, fits.summary, trust.compare, trust.validate, fits.example),
     ]
     app.command(tests)

@@ -21,6 +21,8 @@ def glmm(
     link: str | None = None,
     trials: str | None = None,
     weights: str | None = None,
+    dispersion: str | None = None,
+    zero: str | None = None,
     neighbours: Annotated[str | None, Parameter(alias="--neighbors")] = None,
     graph: list[str] | None = None,
     matrix: list[str] | None = None,
@@ -46,7 +48,8 @@ def glmm(
         In quotes, such as "cases ~ offset(log(expected)) + leroux(area):ar1(year)".
     family
         gaussian, student, poisson, nbinom2, nbinom1, zipoisson, zinbinom2, zinbinom1, binomial,
-        betabinomial, beta, gamma, lognormal, tweedie, delta_gamma or delta_lognormal.
+        betabinomial, beta, gamma, lognormal, tweedie, truncated_poisson, truncated_nbinom2,
+        delta_gamma, delta_lognormal, delta_poisson or delta_nbinom2.
     positive
         For a delta family, another formula for the positive values.
     link
@@ -55,6 +58,10 @@ def glmm(
         The column with the number of trials.
     weights
         The column of weights.
+    dispersion
+        A formula for the log of the dispersion, such as "~ gear".
+    zero
+        A formula for the logit of the zero inflation, such as "~ depth".
     neighbours
         The graph of the areas: a table of pairs, a labelled 0/1 matrix or a .gal, .gwt, .adj
         or .graph file.
@@ -67,7 +74,7 @@ def glmm(
     reml
         Estimate the covariance by restricted maximum likelihood.
     solver
-        auto, spectral, markov, sparse, dense or iterative.
+        auto, spectral, markov, blocks, lowrank, sparse, dense, iterative or sparse-iterative.
     start
         A saved fit to start from.
     fixed
@@ -82,7 +89,8 @@ def glmm(
     from kronfit.spacetime.formula.expansion import columns_used
 
     formulas = [formula] if positive is None else [formula, positive]
-    uses = columns_used(*formulas)
+    others = [text if "~" in text else f"~ {text}" for text in filter(None, (dispersion, zero))]
+    uses = columns_used(*formulas, *others)
     uses |= {name: Reading("number") for name in (trials, weights) if name is not None}
     graphs = options.assignments(graph, "--graph", "rivers=edges.csv")
     matrices = options.assignments(matrix, "--matrix", "kin=matrix.csv")
@@ -96,6 +104,8 @@ def glmm(
         link=link,
         trials=trials,
         weights=weights,
+        dispersion=dispersion,
+        zero=zero,
         neighbours=None if neighbours is None else files.neighbours(neighbours),
         objects=objects or None,
         start=None if start is None else load_glmm(start, "--start"),
@@ -134,9 +144,13 @@ def predict(
     exceed: float | None = None,
     term: str | None = None,
     no_offset: Flag = False,
+    no_random: Flag = False,
+    random: list[str] | None = None,
     total: Flag = False,
     by: str | None = None,
     weights: str | None = None,
+    mean_of: str | None = None,
+    area: Flag = False,
     seed: Seed = 0,
     out: Out = None,
     json: Json = False,
@@ -162,53 +176,68 @@ def predict(
         Give only this random term's contribution: its label, or its number from 0.
     no_offset
         Leave the offset out, which gives rates or relative risks.
+    no_random
+        Leave out every random term but the smooths. The table then needs no sites or times.
+    random
+        The same, but keep this term: its label, or its number from 0. Repeat for more.
     total
         Add the predictions up, with an interval for the sum.
     by
         Give a total for each value of these columns, as in year.
     weights
         In totals, weigh each row by this column, such as the area of a cell.
+    mean_of
+        In place of totals, the density-weighted means of these columns, such as X,Y.
+    area
+        In place of totals, the effective area that is occupied.
     """
-    summed = total or by is not None or weights is not None
+    summed = total or area or by is not None or weights is not None or mean_of is not None
     details = given(interval=interval, exceed=exceed, term=term and options.axis(term))
+    if area and (mean_of or no_random or random):
+        raise InputError("--mean-of, --random and --no-random do not apply to --area.")
     if summed and details:
         raise InputError("--interval, --exceed and --term do not apply to totals.")
     options.check_outputs([fit, new], out=out)
     model = load_glmm(fit, "Prediction")
     keys, common = split(by), {"scale": scale, "offset": not no_offset, "level": level}
+    kept = list(map(options.axis, random)) if random else not no_random
+    needs = model.needs(offset=not no_offset, random=kept, term=details.get("term"))
+    numbers, sums = (
+        [*filter(None, [weights]), *split(mean_of)],
+        given(by=keys or None, weights=weights),
+    )
     table, source = (
-        (None, None) if new is None else _new_rows(model, files, new, keys, weights, not no_offset)
+        (None, None) if new is None else new_rows(model, files, new, keys, numbers, needs)
     )
     with stopping_at_once():
-        if summed:
-            result = model.total(table, **common, **given(by=keys or None, weights=weights))
+        if area:
+            result = model.effective_area(table, rng=seed, **common, **sums)
+        elif summed:
+            result = model.total(
+                table, random=kept, mean_of=split(mean_of) or None, **common, **sums
+            )
         else:
-            result = model.predict(table, rng=seed, **common, **details)
+            result = model.predict(table, rng=seed, random=kept, **common, **details)
     if summed:
-        return show_table(result.reset_index(drop=by is None), out, json, "totals")
+        return show_table(result.reset_index(drop=not (by or mean_of)), out, json, "totals")
     typed = json or (out or "").lower().endswith((".xlsx", ".parquet"))
     rows, copied = (model.data, []) if new is None else _whole(source, table, typed)
     show_table(_beside(rows, result, copied), out, json, "predictions", copied)
 
 
-def _new_rows(
-    model: Any, files: Files, path: str, keys: list[str], weights: str | None, offset: bool
+def new_rows(
+    model: Any, files: Files, path: str, keys: list[str], numbers: list[str], needs: list[str]
 ) -> tuple[Any, Any]:
     """The columns that the prediction uses, read as they were in the fit; and the file."""
     from kronfit.data.readings import Reading
     from kronfit.io.tables import fitted_readings
 
-    design, fitted = model.primary.design, fitted_readings(model)
+    fitted = fitted_readings(model)
     uses = dict.fromkeys(keys, Reading("label"))
-    uses |= {
-        name: fitted[name]
-        for needs in model.each(lambda fit: fit.design.needs(offset=offset))
-        for name in needs
-    }
-    if weights is not None:
-        uses[weights] = fitted.get(weights, Reading("number"))
+    uses |= {name: fitted[name] for name in needs}
+    uses |= {name: fitted.get(name, Reading("number")) for name in numbers}
     source = files.table(path, list(uses))
-    for name in filter(None, (design.trials, design.weights)):
+    for name in model.named_part(None).design.optional():
         if source.matches(name):
             uses[name] = fitted[name]
     return source.read(uses).frame, source

@@ -4,11 +4,11 @@ from typing import Literal
 
 from kronfit.cli import options
 from kronfit.cli.fits import load_glmm
-from kronfit.cli.options import Json, Seed, Workers
+from kronfit.cli.options import Json, Out, Seed, Workers
 from kronfit.cli.printing import show, show_json, show_table, show_text
 
 
-def compare(*fits: str, json: Json = False) -> None:
+def compare(*fits: str, out: Out = None, json: Json = False) -> None:
     """Rank saved fits of the same data by AIC.
 
     Parameters
@@ -17,13 +17,18 @@ def compare(*fits: str, json: Json = False) -> None:
         Two or more fits saved by kronfit glmm --save, or by kronfit mle --save.
     """
     from kronfit.io.archive import load
+    from kronfit.spacetime.assessment.compare import Ranking
     from kronfit.spacetime.assessment.compare import compare as rank
 
-    table = rank({path: load(path) for path in fits}).reset_index()
+    options.check_outputs(list(fits), out=out)
+    ranking = rank({path: load(path) for path in fits})
+    table = ranking.reset_index()
+    if out is not None:
+        show_table(table, out, False, "fits")
     if json:
         show_json({"fits": table.to_dict("records")})
     else:
-        show_text(table.to_string(index=False, float_format="{:.2f}".format))
+        show_text(repr(Ranking(ranking)))
 
 
 def validate(

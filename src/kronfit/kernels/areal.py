@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import eigvalsh
 from scipy.sparse.csgraph import connected_components
 
 from kronfit.arrays import Array
@@ -40,6 +41,10 @@ class Areal(Tabulated):
     def parameters(self, points: Array) -> list[Parameter]:
         return [Parameter(name, Between(), 0.5, 1e-7, 1 - 1e-7) for name in self.bounds]
 
+    def excess(self, mix: float) -> tuple[Array, Array]:
+        """The matrix's eigenvalues less 1, and their derivatives in `mix`."""
+        raise NotImplementedError
+
 
 class Leroux(Areal):
     """The inverse of mix (D - A) + (1 - mix) I (Leroux, Lei and Breslow 2000), not rescaled."""
@@ -66,6 +71,14 @@ class Leroux(Areal):
     def table_derivative(self, values: Values, name: str) -> Array:
         table = self.table(values)
         return -matmul(table, self.precision(values, name) @ table)
+
+    @cached_property
+    def _spectrum(self) -> Array:
+        return np.maximum(eigvalsh(self.laplacian.toarray()), 0.0) - 1
+
+    def excess(self, mix: float) -> tuple[Array, Array]:
+        variances = 1 / (1 + mix * self._spectrum)
+        return -mix * self._spectrum * variances, -self._spectrum * variances**2
 
     def describe(self, values: Values) -> list[str]:
         return ["not rescaled, so the variance is not a marginal one"]
@@ -161,6 +174,13 @@ class BYM2(ICAR):
 
     def table_derivative(self, values: Values, name: str) -> Array:
         return self._scaled[0] - np.eye(self.size)
+
+    @cached_property
+    def _spectrum(self) -> Array:
+        return np.maximum(eigvalsh(self._scaled[0]), 0.0) - 1
+
+    def excess(self, mix: float) -> tuple[Array, Array]:
+        return mix * self._spectrum, self._spectrum
 
     def sparse_parts(self) -> tuple[list[Kernel], list[Kernel]]:
         added, taken = super().sparse_parts()

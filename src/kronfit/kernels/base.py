@@ -47,6 +47,8 @@ class Kernel(ABC):
     exchangeable: ClassVar[bool] = False
     #: Whether it can be any covariance of its labels, and so has room for independent noise.
     saturated: ClassVar[bool] = False
+    #: Whether its parameters are standard deviations or the like, so that a term needs no variance.
+    scaled: ClassVar[bool] = False
     #: The graph Laplacian, if the points are areas with neighbours.
     laplacian: Any = None
     #: Where the prior lives, if not on the data's points, which then read it through `loadings`.

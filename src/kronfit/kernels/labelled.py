@@ -3,18 +3,20 @@
 import math
 from abc import abstractmethod
 from copy import copy
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.errors import InputError, TooLargeError
 from kronfit.kernels.base import Chain, Kernel, Stationary, Values
-from kronfit.kernels.parameter import Between, Parameter, Positive
+from kronfit.kernels.parameter import Between, Parameter, Positive, Real
 from kronfit.linalg.blas import eigh
 
-MAX_UNSTRUCTURED = 20
+MAX_UNSTRUCTURED, MAX_LOADINGS = 20, 1000
 
 
 class _Exchangeable(Stationary):
@@ -118,7 +120,7 @@ class Unstructured(Tabulated):
         if m > MAX_UNSTRUCTURED:
             raise TooLargeError(
                 f"unstructured takes at most {MAX_UNSTRUCTURED} levels, and there are {m}. "
-                "Use cs, ar1 or iid."
+                "Use factors, cs, ar1 or iid."
             )
         bound = copy(self)
         bound.size = m
@@ -150,6 +152,110 @@ class Unstructured(Tabulated):
     def table_derivative(self, values: Values, name: str) -> Array:
         # The table is analytic, so a complex step differentiates it exactly.
         return self.table({**values, name: values[name] + 1e-30j}).imag * 1e30
+
+
+class Effects(Unstructured):
+    """Correlated coefficients, as in (1 + x | g). A point is a row's values of their covariates."""
+
+    name = "|"
+    saturated = False
+
+    def bind(self, points: Array) -> Self:
+        if points.shape[1] > MAX_UNSTRUCTURED:
+            raise TooLargeError(f"At most {MAX_UNSTRUCTURED} effects can vary by one group.")
+        bound = super().bind(points.T)
+        bound.nodes = np.arange(bound.size, dtype=float)[:, None]
+        return bound
+
+    def parameters(self, points: Array) -> list[Parameter]:
+        """They start out independent in the covariates' orthonormal basis, whatever their units."""
+        root = np.linalg.cholesky(np.linalg.inv(points.T @ points))
+        left = np.sqrt(np.cumsum(root[:, ::-1] ** 2, axis=1))[
+            :, ::-1
+        ]  # of each sd, given the earlier
+        found = []
+        for p in super().parameters(points):
+            j, k = (int(p.name.split("_")[i]) - 1 for i in (1, -1))
+            if p.name.startswith("sd"):
+                ratio = left[k, 0] / left[0, 0]
+                found.append(replace(p, start=ratio, low=p.low * ratio, high=p.high * ratio))
+            else:
+                start = root[k, j] / left[k, j]
+                edge = 1 - max(1e-7 * (1 - abs(start)), 1e-14)
+                found.append(replace(p, start=start, low=-edge, high=edge))
+        return found
+
+    def loadings(self, points: Array) -> Array:
+        return points
+
+
+class Factors(Tabulated):
+    """L L' plus a diagonal: the covariance of many levels that share `rank` common factors.
+
+    `loading_j_k` is that of level j on factor k, both from 1. It is 0 where k > j, which fixes the
+    rotation. `sd_j` is the standard deviation of what is the level's own.
+    """
+
+    name = "factors"
+    domain = "labels"
+    scaled = True
+    size = 0
+
+    def __init__(self, rank: float = 2, **fixed: float) -> None:
+        if number("rank of factors", rank, 0, math.inf) % 1:
+            raise InputError(f"rank of factors must be a whole number, not {rank:g}.")
+        self.rank, self.fixed = int(rank), fixed  # checked by `bind`
+
+    def bind(self, points: Array) -> Self:
+        m, bound = self.size or len(points), copy(self)
+        if (m - self.rank) ** 2 < m + self.rank or self.rank >= m:
+            raise InputError(
+                f"{m} levels are too few for {self.rank} common factors and variances of their "
+                "own. Use a lower rank, or unstructured()."
+            )
+        if m * (self.rank + 1) > MAX_LOADINGS:
+            raise TooLargeError(f"factors takes at most {MAX_LOADINGS} levels times (rank + 1).")
+        bound.size = m
+        names = [f"loading_{j + 1}_{k + 1}" for j, k in zip(*bound._places, strict=True)]
+        bound.bounds = dict.fromkeys(names, (-math.inf, math.inf))
+        bound.bounds |= {f"sd_{j + 1}": (0.0, math.inf) for j in range(m)}
+        bound.fixed = {key: bound.checked(key, value) for key, value in self.fixed.items()}
+        return bound
+
+    @property
+    def _places(self) -> tuple[Array, ...]:
+        return np.tril_indices(self.size, 0, self.rank)
+
+    def parameters(self, points: Array) -> list[Parameter]:
+        """Loadings of zero are a saddle, so each factor starts on a small pattern of its own."""
+        j, k = self._places
+        starts = np.where(j == k, 0.5, 0.2 * np.cos(j * k * 2.4)).tolist()
+        return [
+            Parameter(name, Real(), starts[i], -1e3, 1e3)
+            if i < len(starts)
+            else Parameter(name, Positive(), 0.9, 1e-4, 1e4)
+            for i, name in enumerate(self.bounds)
+        ]
+
+    def _parts(self, values: Values) -> tuple[Array, Array]:
+        numbers, loadings = [values[name] for name in self.bounds], np.zeros((self.size, self.rank))
+        loadings[self._places] = numbers[: -self.size]
+        return loadings, np.array(numbers[-self.size :])
+
+    def table(self, values: Values) -> Array:
+        loadings, sd = self._parts(values)
+        return loadings @ loadings.T + np.diag(sd**2)
+
+    def table_derivative(self, values: Values, name: str) -> Array:
+        half, (level, *factor) = (
+            np.zeros((self.size,) * 2),
+            (int(i) - 1 for i in name.split("_")[1:]),
+        )
+        if factor:
+            half[level] = self._parts(values)[0][:, factor[0]]
+        else:
+            half[level, level] = values[name]
+        return half + half.T
 
 
 class Known(Tabulated):

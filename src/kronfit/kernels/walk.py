@@ -1,5 +1,6 @@
-"""The random walk in continuous time."""
+"""Random walks of the first and second order, in continuous time."""
 
+from collections.abc import Mapping
 from copy import copy
 from typing import Any, Self
 
@@ -7,9 +8,11 @@ import numpy as np
 from scipy import sparse
 
 from kronfit.arrays import Array
-from kronfit.errors import InputError
+from kronfit.errors import InputError, NotEstimableError
 from kronfit.kernels.base import Chain, Kernel, Values
 from kronfit.kernels.centring import Centring
+
+LONGEST_SPARSE = 40  # times, beyond which a second-order walk's sparse form loses too many digits
 
 
 class RW1(Kernel):
@@ -98,3 +101,70 @@ class RW1(Kernel):
 
     def describe(self, values: Values) -> list[str]:
         return ["0 one unit before the first time" if self.anchored else "sums to zero over time"]
+
+
+class RW2(Kernel):
+    """A walk whose second differences over the usual gap have variance 1, less its straight line
+    through the fitted times. The line's slope is a fixed effect.
+
+    At whole numbers of gaps, (h^3 - h) / 12 is the generalised covariance of the second-order walk
+    of Rue and Held (2005, section 3.4). It is valid at any other lag h too.
+    """
+
+    name = "rw2"
+    domain = "time"
+    middle: float
+    gap: float
+    _among: Array
+    times: Array | None = None
+
+    def bind(self, points: Array) -> Self:
+        if self.times is not None:
+            return self
+        if len(points) < 3:
+            raise NotEstimableError("rw2 needs three or more times. Use rw1.")
+        bound, times = copy(self), np.sort(points[:, 0])
+        bound.middle, bound.gap = times.mean(), float(np.median(np.diff(times)))
+        bound.times = (times - bound.middle) / bound.gap
+        bound._among = bound._with_line(bound.times).T @ bound._line(bound.times)
+        return bound
+
+    def _line(self, t: Array) -> Array:
+        """A constant and a slope, which are orthonormal over the fitted times."""
+        assert self.times is not None
+        return np.c_[np.full(len(t), len(self.times) ** -0.5), t / np.linalg.norm(self.times)]
+
+    def _with_line(self, t: Array) -> Array:
+        assert self.times is not None
+        return _generalised(t[:, None] - self.times) @ self._line(self.times)
+
+    def geometry(self, a: Array, b: Array) -> Any:
+        return (a[:, 0] - self.middle) / self.gap, (b[:, 0] - self.middle) / self.gap
+
+    def evaluate(self, geometry: Any, values: Values) -> Array:
+        s, t = geometry
+        left, right = self._line(s), self._line(t)
+        removed = left @ (self._with_line(t) - right @ self._among).T + self._with_line(s) @ right.T
+        return _generalised(s[:, None] - t) - removed
+
+    def unpenalised(self, points: Array) -> Mapping[str, Array]:
+        return {"slope": points[:, 0] - self.middle}
+
+    def sparse_basis(self, points: Array) -> tuple[Any, Any] | None:
+        """Second differences span the series that have no straight part."""
+        if len(points) > LONGEST_SPARSE:
+            return None
+        t = self.geometry(points, points)[0]
+        steps = np.diff(np.diff(np.eye(len(t)), axis=0) / np.diff(t)[:, None], axis=0)
+        gram = steps @ steps.T
+        precision = gram @ np.linalg.solve(steps @ _generalised(t[:, None] - t) @ steps.T, gram)
+        return steps.T, np.where(np.abs(precision) > 1e-9, precision, 0.0)
+
+    def describe(self, values: Values) -> list[str]:
+        return [
+            f"sums to zero over time; the variance is of second differences at lag {self.gap:g}"
+        ]
+
+
+def _generalised(lag: Array) -> Array:
+    return np.abs(lag) * (lag * lag - 1) / 12

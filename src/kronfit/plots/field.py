@@ -119,15 +119,15 @@ class _View:
                 points, index = fit.design.locate(axis, times)
                 located.append((points, index[when]))
         rows = fit.rows.take(np.zeros_like(when))
-        terms = list(rows.terms)
+        terms = [own.silenced(len(when)) for own in rows.terms]
         terms[layout.k] = TermRows(tuple(p for p, _ in located), tuple(i for _, i in located))
-        rows = replace(rows, terms=tuple(terms))
+        rows = replace(rows, X=0 * rows.X, offset=0 * rows.offset, terms=tuple(terms))
         if se:
-            moments = fit.latent.moments(rows, layout.k)
+            moments = fit.latent.moments(rows, of="part")
             values = np.array([moments.mode, np.sqrt(moments.variance)])
         else:
             values = np.empty((1, len(when)))
-            for block in fit.latent.blocks(rows, fit.latent.targets(rows, layout.k), False):
+            for block in fit.latent.blocks(rows, fit.latent.targets(rows)):
                 values[0, block.rows] = block.mode
         return values.reshape(-1, len(times), count)
 

@@ -36,6 +36,8 @@ def glmm(
     link: str | None = None,
     trials: str | None = None,
     weights: str | None = None,
+    dispersion: str | None = None,
+    zero: str | None = None,
     neighbours: Any = None,
     objects: Mapping[str, Any] | None = None,
     missing: str = "raise",
@@ -52,13 +54,14 @@ def glmm(
     `method` integrates the random terms out by the "laplace" approximation, as TMB does, or by
     expectation propagation, "ep". The default keeps Laplace's where the two agree.
 
-    The families "delta_gamma" and "delta_lognormal" return a `HurdleFit`, and take one formula or
-    a pair: for presence, and for the positive values.
+    The "delta_" families return a `HurdleFit`, and take one formula or a pair: for presence, and
+    for the positive values. `dispersion` and `zero` are formulas for the log of the dispersion and
+    for the logit of the zero inflation, such as "~ gear".
 
     `fixed`, `priors` and a dict for `start` name a parameter as "rho", as "term.rho" or as
     (term, "rho"). `fixed` may name coefficients too. A prior is (threshold, probability):
-    P(variance > threshold), P(range < threshold) or P(|rho| > threshold). `rng` seeds the iterative
-    solver; the others are not random.
+    P(variance > threshold), P(range < threshold), P(|rho| > threshold) or P(mix < threshold). `rng`
+    seeds the iterative solvers; the others are not random.
     """
     one_of("method", method, METHODS)
     seed = int(generator_from(rng).integers(2**31))
@@ -67,6 +70,8 @@ def glmm(
     )
     reading: dict[str, Any] = {"trials": trials, "weights": weights, "missing": missing}
     reading |= {"neighbours": neighbours, "objects": objects}
+    formulas = {"dispersion": dispersion, "zero": zero}
+    reading["formulas"] = {name: text for name, text in formulas.items() if text is not None}
     if not (start is None or isinstance(start, Fit | HurdleFit | Mapping)):
         raise InputError("start= must be an earlier fit, or a dict of parameter values.")
     if isinstance(family, str) and family.lower() in HURDLES:
@@ -119,11 +124,18 @@ def _hurdle(
     formula: Any, data: Any, positive: Family, reading: dict[str, Any], options: Options, start: Any
 ) -> HurdleFit:
     pair = isinstance(formula, list | tuple) and len(formula) == 2
-    built = [build_design(text, data, **reading) for text in (formula if pair else [formula])]
-    if not pair:
-        design, plain = built[0][0], without_offsets(formula)
-        same = FileData(design.frame.iloc[design.kept], design.readings)
-        built.insert(0, built[0] if plain == formula else build_design(plain, same, **reading))
+    if "zero" in reading["formulas"]:
+        raise InputError(
+            f"A hurdle model has no {option('zero')}. Give a pair of formulas: the first is for "
+            "presence."
+        )
+    built = [build_design(formula[1] if pair else formula, data, **reading)]
+    design, plain = built[0][0], formula[0] if pair else without_offsets(formula)
+    if pair or plain != formula or reading["formulas"]:
+        same = data if pair else FileData(design.frame.iloc[design.kept], design.readings)
+        built.insert(0, build_design(plain, same, **{**reading, "formulas": {}}))
+    else:
+        built.insert(0, built[0])
     if not np.array_equal(np.asarray(built[0][1].y), np.asarray(built[1][1].y)):
         raise InputError("The two formulas of a hurdle model must have the same response and rows.")
     _check_trials(built[0][0], positive)
@@ -149,7 +161,8 @@ def _for_part(part: str, values: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key.removeprefix(f"{part}."): value
         for key, value in values.items()
-        if not key.startswith(f"{other}.") and (key != "dispersion" or part == "positive")
+        if not key.startswith(f"{other}.")
+        and (not key.startswith("dispersion") or part == "positive")
     }
 
 

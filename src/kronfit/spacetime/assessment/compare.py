@@ -12,7 +12,26 @@ from kronfit.errors import InputError
 from kronfit.spacetime.assessment.validate import require_fit
 from kronfit.spacetime.results.fit import Fit
 from kronfit.spacetime.results.result import Result
+from kronfit.spacetime.results.summary import WIDTH, filled
 from kronfit.text import option
+
+
+class Ranking(pd.DataFrame):
+    """A table that prints within 100 columns: its figures, and then the formulas. Whatever is the
+    same in every row is said once, and Monte Carlo errors only if there are any."""
+
+    def __repr__(self) -> str:
+        table = pd.DataFrame(self).drop(columns="loglik_error", errors="ignore")
+        if "delta_error" in table and not table["delta_error"].any():
+            table = table.drop(columns=["delta_error", "tied"])
+        words = [name for name in ("family", "method", "formula") if name in table]
+        same = [name for name in words if table[name].nunique() == 1]
+        lines = [f"All have the {name} {table[name].iloc[0]}." for name in same]
+        if differing := [name for name in words if name not in same]:
+            lines += [f"{name}: {'; '.join(own)}" for name, *own in table[differing].itertuples()]
+        figures = table.drop(columns=words).rename_axis(None)
+        text = figures.to_string(float_format="{:.2f}".format, line_width=WIDTH)
+        return "\n".join([text, *[""] * bool(lines), *map(filled, lines)])
 
 
 def compare(*fits: Any, **named: Any) -> pd.DataFrame:
@@ -57,10 +76,9 @@ def compare(*fits: Any, **named: Any) -> pd.DataFrame:
     gap, gap_error = aic - aic[0], np.r_[0.0, 2 * np.hypot(error[1:], error[0])]
     tied = gap < 2 * gap_error
     tied[0] = tied.any()
-    # A narrow display drops the middle columns, so the ranking goes at the two ends.
     order = "aic", "delta_aic", "delta_error", "tied", "formula", "family", "method"
     table = table.assign(delta_aic=gap, delta_error=gap_error, tied=tied)
-    return table[[*order, "loglik_error", "loglik", "n_parameters", "elpd", "elpd_se"]]
+    return Ranking(table[[*order, "loglik_error", "loglik", "n_parameters", "elpd", "elpd_se"]])
 
 
 def _approximation(fit: Fit) -> str | None:

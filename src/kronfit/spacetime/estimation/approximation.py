@@ -198,7 +198,7 @@ class Approximation(ABC):
         p, columns, weights = self.p, model.coefficients.columns[: self.p], posterior.weights
         slopes, skewed = parameters.slopes(problem.x), normal.by_centre is not None
         # What each covariance parameter does to eta while `a` stays as it is.
-        direct = posterior.derivatives(a)
+        direct = parameters.merged(posterior.derivatives(a))
         # Each row of `forces` is what one coordinate of x does to the score, but the last is s.
         forces = np.empty((tangents + skewed, model.n))
         if tangents:
@@ -216,10 +216,12 @@ class Approximation(ABC):
         shift = moves[-1] if skewed else np.zeros(model.n)
         u = forces[-1] - weights * shift if skewed else shift
 
-        by_theta, scatter = -0.5 * normal.sweep.gradient, {}
+        by_theta, scores = -0.5 * normal.sweep.gradient, {}
+        for slot, leader in parameters.leaders.items():
+            by_theta[leader] += by_theta[slot]
         for slot, (by_value, by_score) in normal.by_family.items():
-            rows = by_value + shift * by_score
-            by_theta[slot], scatter[slot] = rows.sum(), inner(rows, rows)
+            scores[slot] = by_value + shift * by_score
+            by_theta[slot] = scores[slot].sum()
         for slot, row in direct.items():
             by_theta[slot] += inner(0.5 * a + u, row)
         gradient = np.r_[matmul((a + u)[None], columns.T)[0], by_theta[parameters.free] * slopes]
@@ -238,7 +240,7 @@ class Approximation(ABC):
             logdet = posterior.base.logdet()
         curvature = np.zeros((len(gradient),) * 2)
         if tangents:
-            curvature = self._information(problem, eta, forces, moves, direct, scatter)
+            curvature = self._information(problem, eta, forces, moves, direct, scores)
         log_prior, by_prior, bend = parameters.log_prior(problem.x)
         if not (math.isfinite(value) and np.isfinite(gradient).all()):
             raise Undefined
@@ -269,16 +271,16 @@ class Approximation(ABC):
         forces: Array,
         moves: Array,
         direct: dict[int, Array],
-        scatter: dict[int, float],
+        scores: dict[int, Array],
     ) -> Array:
         """The average information y'(W - W V W) y, halved for theta, where y is a direct effect
         on eta (Gilmour, Thompson and Cullis 1995). Adding y makes each of `moves` a tangent.
 
         A family's parameter acts like the shift of eta that would change the score as much. Its
-        information is at least the sum of its squared scores by row, `scatter`.
+        information is at least the sum of the squares of its `scores` by row.
         """
         model, p, slopes = self.model, self.p, self.model.parameters.slopes(problem.x)
-        effects, least = np.empty_like(moves[p:]), np.zeros(len(moves))
+        effects = np.empty_like(moves[p:])
         for j, slot in enumerate(model.parameters.free):
             if slot in direct:
                 moves[p + j] += slopes[j] * direct[slot]
@@ -286,13 +288,20 @@ class Approximation(ABC):
             else:
                 shift = forces[p + j] / np.maximum(problem.information(eta), 1e-300)
                 np.subtract(moves[p + j], shift, out=effects[j])
-                least[p + j] = 0.0 if model.family.quadratic else scatter[slot] * slopes[j] ** 2
         moves[:p] += model.coefficients.columns[:p]
         information = np.zeros((len(moves),) * 2)
         information[:p, :p] = -matmul(moves[:p], forces[:p].T)
         information[p:, p:] = matmul(effects, forces[p:].T) / -2
         information = (information + information.T) / 2
-        np.fill_diagonal(information, np.maximum(information.diagonal(), least))
+        parameters = model.parameters
+        groups = [[k] for k in parameters.constant.values()] + [
+            v.slots for v in parameters.varying.values()
+        ]
+        for slots in () if model.family.quadratic else groups:
+            if at := parameters.positions(slots):
+                own = np.array([scores[parameters.free[j]] * slopes[j] for j in at])
+                values, vectors = np.linalg.eigh(matmul(own, own.T) - information[np.ix_(at, at)])
+                information[np.ix_(at, at)] += vectors * np.maximum(values, 0.0) @ vectors.T
         return information
 
 

@@ -1,15 +1,17 @@
 """The model given its parameters, where only the random part f of eta is unknown."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from copy import copy
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.linalg.blas import inner
 from kronfit.spacetime.estimation.model import Model
-from kronfit.spacetime.families.base import Response, Sensitivity, Slopes, Values
+from kronfit.spacetime.families.base import Response, RowValues, Sensitivity, Slopes, Values
 from kronfit.spacetime.solvers.augmented import LowRank
 from kronfit.spacetime.solvers.base import Columns, Posterior
 
@@ -61,14 +63,29 @@ class Conditional:
     def log_constants(self) -> Array:
         return self._weighted(self.model.family.log_constant(self.model.response, self.values))
 
-    def nudged(self) -> Iterator[tuple[int, float, "Conditional"]]:
-        """For each free parameter of the family: its slot, a tiny step, and the model there."""
+    def nudged(self) -> Iterator[tuple[str, Any, "Conditional"]]:
+        """For each of the family's parameters that is free: a tiny step, and the model there."""
         parameters = self.model.parameters
-        for j in parameters.positions(parameters.family_slots.values()):
-            slot, x = parameters.free[j], self.x.copy()
-            x[j] += NUDGE
-            step = NUDGE * parameters[slot].scale.slope(self.x[j])
-            yield slot, step, Conditional(self.model, x, self.reml)
+        for name, value in self.values.items():
+            if name in parameters.varying:
+                step = NUDGE * parameters.varying[name].rate(value)
+            elif (slot := parameters.constant[name]) in parameters.position:
+                step = NUDGE * parameters[slot].scale.slope(self.x[parameters.position[slot]])
+            else:
+                continue
+            moved = copy(self)
+            moved.values = RowValues({**self.values, name: value + step})
+            vars(moved).pop("log_constants", None)
+            yield name, step, moved
+
+    def by_slot(self, found: Mapping[str, Sensitivity]) -> dict[int, Sensitivity]:
+        """From derivatives in each row's value of the family's parameters, those in the slots."""
+        return {
+            slot: Sensitivity(*(part * slope for part in own)) if np.ndim(slope) else own
+            for name, own in found.items()
+            for slot, slope in self.model.parameters.family_slopes(self.theta, name).items()
+            if slot in self.model.parameters.position
+        }
 
     def slopes(self, eta: Array) -> Slopes:
         return Slopes(*map(self._in_eta, self.model.family.slopes(*self._at(eta))))
@@ -79,10 +96,12 @@ class Conditional:
     def sensitivities(self, eta: Array) -> dict[int, Sensitivity]:
         """For each of the family's parameters, by slot."""
         found = self.model.family.sensitivities(*self._at(eta))
-        return {
-            slot: Sensitivity(self._of_density(found[name][0]), *map(self._in_eta, found[name][1:]))
-            for name, slot in self.model.parameters.family_slots.items()
-        }
+        return self.by_slot(
+            {
+                name: Sensitivity(self._of_density(own[0]), *map(self._in_eta, own[1:]))
+                for name, own in found.items()
+            }
+        )
 
     def log_joint(self, f: Array, a: Array) -> float:
         """The log density of the data and f, less what does not depend on f. a is K^-1 f."""

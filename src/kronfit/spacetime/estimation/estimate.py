@@ -72,7 +72,7 @@ def _restated(model: Model, **changes: Any) -> Model:
 def _absorbed(model: Model, tied: Sequence[int]) -> dict[str, float]:
     """The residual variance, held at next to nothing, if an unstructured term has room for it."""
     parameters = model.parameters
-    residual = parameters.family_slots.get("dispersion")
+    residual = parameters.constant.get("dispersion")
     saturated = [g for g in model.grids if any(d.factor.kernel.saturated for d in g.dimensions)]
     if residual is None or residual not in tied or not any(grid.slot in tied for grid in saturated):
         return {}

@@ -113,7 +113,12 @@ def build_model(
     )
     refuse_single_levels(parameters, design.terms)
     columns = len(coefficients.columns) + len(parameters.free) + 4
-    job = Job(parameters.grids, weights if family.quadratic else None, columns, options.seed)
+    job = Job(
+        parameters.grids,
+        weights if family.quadratic and not rows.others else None,
+        columns,
+        options.seed,
+    )
     knots, job = _with_knots(design, job, options)
     job = _with_neighbours(design, job, options, parameters, solver or options.solver)
     parts = coefficients, limits, parameters, knots, job, *choose(job, solver or options.solver)

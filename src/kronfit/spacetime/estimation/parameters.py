@@ -6,6 +6,7 @@ in it. The search's vector x ends with the free part of theta on its working sca
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,15 @@ from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.errors import InputError, NotEstimableError
 from kronfit.kernels.base import Kernel
-from kronfit.kernels.parameter import Parameter, Positive
+from kronfit.kernels.parameter import Parameter, Positive, Real
 from kronfit.spacetime.estimation.priors import RESTRAINT, Prior
+from kronfit.spacetime.estimation.varying import Varying
 from kronfit.spacetime.families import Family
+from kronfit.spacetime.families.base import RowValues
 from kronfit.spacetime.fields.grid import Dimension, Grid
 from kronfit.spacetime.fields.rows import Rows, TermRows
 from kronfit.spacetime.formula.design import Design, Term
+from kronfit.text import option
 
 
 def key_text(key: Any) -> str:
@@ -59,15 +63,23 @@ class Parameters(Sequence[Parameter]):
         self.owners: list[str] = []
         self.held: dict[int, float] = {}
         self._dimensions: dict[int, Dimension] = {}
+        #: By their shared name, the slots that are one parameter; and for each but the first, that.
+        self._tied: dict[str, list[int]] = {}
+        self.leaders: dict[int, int] = {}
         share = variance / max(len(design.terms), 1)
         self.grids = [
             self._grid(*pair, share) for pair in zip(design.terms, rows.terms, strict=True)
         ]
-        self.family_slots = {p.name: self._add(family.name, p) for p in own}
+        self._add_family(family, own, rows.others)
         self._hold(fixed)
-        self.free = [slot for slot in range(len(self)) if slot not in self.held]
+        for slot, value in list(self.held.items()):
+            self.held |= dict.fromkeys(self.sharing(slot), value)
+        self.free = [k for k in range(len(self)) if k not in self.held and k not in self.leaders]
         #: Each free parameter's place in x. It counts from the end, as REML has no coefficients.
         self.position = {slot: j - len(self.free) for j, slot in enumerate(self.free)}
+        self.position |= {
+            k: self.position[own] for k, own in self.leaders.items() if own in self.free
+        }
         #: By its slot, what a term's variance is multiplied by in a typical row.
         self.sizes = {grid.slot: share / self[grid.slot].start for grid in self.grids}
         threshold, chance = RESTRAINT
@@ -86,6 +98,48 @@ class Parameters(Sequence[Parameter]):
         self._all.append(parameter)
         self.owners.append(owner)
         return len(self._all) - 1
+
+    def _add_family(
+        self, family: Family, own: Sequence[Parameter], others: Mapping[str, Array]
+    ) -> None:
+        first, add = len(self), partial(self._add, family.name)
+        #: Those of the family's parameters that have a formula, and the slots of the others.
+        self.varying: dict[str, Varying] = {}
+        self.constant: dict[str, int] = {}
+        for p in own:
+            if p.name in others:
+                names = self._design.others[p.name].columns
+                self.varying[p.name] = Varying(p, names, others[p.name], add)
+            else:
+                self.constant[p.name] = add(p)
+        if absent := [name for name in others if name not in self.varying]:
+            raise InputError(
+                f"The {family.name} family has no {absent[0]}, so drop {option(absent[0])}."
+            )
+        self.family_slots, self._others = list(range(first, len(self))), others
+
+    def _tie(self, name: str | None, slot: int) -> None:
+        if name is not None and (slots := self._tied.setdefault(name, [])):
+            first, own = self[slots[0]], self[slot]
+            if first.name.split("[")[0] != own.name.split("[")[0] or first.scale != own.scale:
+                raise InputError(
+                    f'"{name}" names both {self.name(slots[0])} and {self.name(slot)}, which are '
+                    "not alike. Give them different names."
+                )
+            self.leaders[slot] = slots[0]
+        if name is not None:
+            self._tied[name].append(slot)
+
+    def sharing(self, slot: int) -> list[int]:
+        """The slots that are the same parameter as this one, itself included."""
+        return next((slots for slots in self._tied.values() if slot in slots), [slot])
+
+    def merged(self, by_slot: Mapping[int, Any]) -> dict[int, Any]:
+        """Derivatives by slot, with those of a shared parameter added up under its first."""
+        found = {slot: value for slot, value in by_slot.items() if slot not in self.leaders}
+        for slot in set(self.leaders) & set(by_slot):
+            found[self.leaders[slot]] = found[self.leaders[slot]] + by_slot[slot]
+        return found
 
     def _grid(self, term: Term, rows: TermRows, variance: float) -> Grid:
         slot = self._add(term.label, Parameter("variance", Positive(), 1.0, 0.0, 0.0))
@@ -107,10 +161,12 @@ class Parameters(Sequence[Parameter]):
         ):
             slots, values = {}, {}
             for p in kernel.parameters(points):
+                p = _times(p, variance**0.5) if kernel.scaled else p
                 name = p.name if names.count(p.name) == 1 else f"{p.name}[{axis.name}]"
                 own = self._apart(replace(p, name=name), len(term.axes), points)
                 slots[p.name] = self._add(term.label, own)
                 values[p.name] = kernel.fixed.get(p.name, own.start)
+                self._tie(term.ties.get((j, p.name)), slots[p.name])
                 if p.name in kernel.fixed:
                     self.held[slots[p.name]] = values[p.name]
             index = rows.index[j]
@@ -126,12 +182,13 @@ class Parameters(Sequence[Parameter]):
                     raise NotEstimableError(
                         f"{term.label} needs two or more values of {axis.name}."
                     )
-                variance /= size
+                variance /= 1.0 if kernel.scaled else size
         self._all[slot] = replace(
             self._all[slot], start=variance, low=1e-10 * variance, high=1e8 * variance
         )
-        if term.variance is not None:
-            self.held[slot] = term.variance
+        self._tie(term.ties.get((None, "variance")), slot)
+        if term.variance is not None or any(kernel.scaled for kernel in kernels):
+            self.held[slot] = 1.0 if term.variance is None else term.variance
         return Grid(dimensions, rows.multiplier, slot)
 
     def _apart(self, parameter: Parameter, axes: int, points: Array) -> Parameter:
@@ -154,14 +211,14 @@ class Parameters(Sequence[Parameter]):
         """The slots called `key`: a parameter's name, "term.name" or (term, name)."""
         text = key_text(key)
         slots = [k for k, p in enumerate(self._all) if text in (p.name, self.name(k))]
-        if not slots:
+        if not (slots := self._tied.get(text, slots)):
             known = [*self._design.columns, *map(self.name, range(len(self._all)))]
             raise InputError(f"The model has no parameter {key!r}. It has: {'; '.join(known)}.")
         return slots
 
     def find_one(self, key: Any) -> int:
         slots = self.find(key)
-        if len(slots) > 1:
+        if not set(slots) <= set(self.sharing(slots[0])):
             raise InputError(f"{key!r} may be {' or '.join(repr(self.name(k)) for k in slots)}.")
         return slots[0]
 
@@ -184,20 +241,23 @@ class Parameters(Sequence[Parameter]):
     def _read_priors(self, given_by_name: Mapping[str, Any]) -> dict[int, Prior]:
         priors = {}
         for key, given in given_by_name.items():
-            for slot in set(self.find(key)) - set(self.held):
+            for slot in {self.leaders.get(k, k) for k in self.find(key)} - set(self.held):
                 dimension = 1
                 if (d := self._dimensions.get(slot)) and d.source is not None:
                     term = next(t for t in self._design.terms if t.label == self.owners[slot])
                     dimension = d.factor.points.shape[1] - term.axes[d.source].geographic
                 own = self._all[slot]
                 priors[slot] = Prior.read(
-                    replace(own, name=own.name.split("[")[0]), given, dimension
+                    replace(own, name=own.name.split("[")[0]),
+                    given,
+                    dimension,
+                    d and d.factor.kernel,
                 )
         return priors
 
     def positions(self, slots: Iterable[int]) -> list[int]:
         """The places in x of those of these slots that are free."""
-        return [self.position[slot] for slot in slots if slot in self.position]
+        return list(dict.fromkeys(self.position[slot] for slot in slots if slot in self.position))
 
     def working(self, theta: Any) -> Array:
         """The free parameters' working values, moved within their bounds."""
@@ -215,6 +275,7 @@ class Parameters(Sequence[Parameter]):
         theta = np.empty(len(self._all))
         theta[list(self.held)] = list(self.held.values())
         theta[self.free] = [p.scale.natural(v) for p, v in self._pairs(x)]
+        theta[list(self.leaders)] = theta[list(self.leaders.values())]
         return theta
 
     def starting(self) -> Array:
@@ -228,8 +289,23 @@ class Parameters(Sequence[Parameter]):
         working = x[len(x) - len(self.free) :].tolist()
         return [(self._all[k], v) for k, v in zip(self.free, working, strict=True)]
 
-    def family_values(self, theta: Array) -> dict[str, float]:
-        return {name: float(theta[slot]) for name, slot in self.family_slots.items()}
+    def family_values(self, theta: Array, rows: Rows | None = None) -> RowValues:
+        """At the fitted rows, or at others. One that those have no columns for is left out."""
+        others = self._others if rows is None else rows.others
+        values = RowValues({name: float(theta[slot]) for name, slot in self.constant.items()})
+        values.update({name: self.varying[name].values(theta, Z) for name, Z in others.items()})
+        return values
+
+    def family_slopes(self, theta: Array, name: str) -> Mapping[int, Any]:
+        """The derivatives of one of `family_values`, by slot."""
+        if name in self.constant:
+            return {self.constant[name]: 1.0}
+        return self.varying[name].slopes(theta, self._others[name])
+
+
+def _times(p: Parameter, size: float) -> Parameter:
+    scale = Real(size) if isinstance(p.scale, Real) else p.scale
+    return Parameter(p.name, scale, p.start * size, p.low * size, p.high * size)
 
 
 def refuse_single_levels(parameters: Parameters, terms: Sequence[Term]) -> None:

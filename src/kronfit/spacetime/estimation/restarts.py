@@ -106,7 +106,7 @@ def _vague(model: Model, first: Optimum) -> Array:
 def _other_starts(model: Model, first: Optimum, default: Array) -> Iterator[Array]:
     """The family's parameters start again too, and if they are vague then so is every term."""
     at, vague = model.parameters.positions, _vague(model, first)
-    variances, family = at(g.slot for g in model.grids), at(model.parameters.family_slots.values())
+    variances, family = at(g.slot for g in model.grids), at(model.parameters.family_slots)
     moved = [
         j for grid in model.grids if vague[at(grid.slots) + family].any() for j in at(grid.slots)
     ]

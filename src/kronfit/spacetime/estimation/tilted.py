@@ -107,7 +107,7 @@ class Tilted(NamedTuple):
         """
         linear, found = (self.z * self.sd - self.shift) / self.variance, {}
         square = (1 + linear * self.third / self.variance) / self.variance - linear * linear
-        for slot, step, moved in problem.nudged():
+        for name, step, moved in problem.nudged():
             sums = np.zeros((3, problem.model.n))
             for part, kernel in self.kernels:
                 eta = problem.fixed + sites.on_rows(self.f + self.z[part] * self.sd)
@@ -117,8 +117,8 @@ class Tilted(NamedTuple):
                 for total, polynomial in zip(sums[1:], (linear, square), strict=True):
                     total += np.einsum("kn,kn->n", change, sites.on_rows(polynomial[part]))
             sums[0] += moved.log_constants - problem.log_constants
-            found[slot] = Sensitivity(*sums / step)
-        return found
+            found[name] = Sensitivity(*sums / step)
+        return problem.by_slot(found)
 
 
 def tilt(

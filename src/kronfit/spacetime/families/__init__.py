@@ -15,6 +15,7 @@ from kronfit.spacetime.families.nbinom1 import NegativeBinomial1
 from kronfit.spacetime.families.nbinom2 import NegativeBinomial2
 from kronfit.spacetime.families.poisson import Poisson
 from kronfit.spacetime.families.student import Student
+from kronfit.spacetime.families.truncated import Truncated
 from kronfit.spacetime.families.tweedie import Tweedie
 
 __all__ = ["FAMILIES", "HURDLES", "Family", "Response", "get_family"]
@@ -28,6 +29,8 @@ FAMILIES: dict[str, Callable[[str | None], Family]] = {
     "zipoisson": lambda link: ZeroInflated(Poisson(link)),
     "zinbinom2": lambda link: ZeroInflated(NegativeBinomial2(link)),
     "zinbinom1": lambda link: ZeroInflated(NegativeBinomial1(link)),
+    "truncated_poisson": lambda link: Truncated(Poisson(link)),
+    "truncated_nbinom2": lambda link: Truncated(NegativeBinomial2(link)),
     "binomial": Binomial,
     "betabinomial": BetaBinomial,
     "beta": Beta,
@@ -36,7 +39,12 @@ FAMILIES: dict[str, Callable[[str | None], Family]] = {
     "tweedie": Tweedie,
 }
 
-HURDLES = {"delta_gamma": "gamma", "delta_lognormal": "lognormal"}
+HURDLES = {
+    "delta_gamma": "gamma",
+    "delta_lognormal": "lognormal",
+    "delta_poisson": "truncated_poisson",
+    "delta_nbinom2": "truncated_nbinom2",
+}
 """Models fitted in two parts, with the family of the values above 0."""
 
 

@@ -3,14 +3,27 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from kronfit.arrays import Array, Rng
+from kronfit.errors import InputError
 from kronfit.kernels.parameter import Parameter
 
-Values = Mapping[str, float]
+#: Each of a family's parameters is a number, or an array with a value for each row.
+Values = Mapping[str, Any]
+
+
+class RowValues(dict[str, Any]):
+    def __missing__(self, name: str) -> NoReturn:
+        raise InputError(
+            f"For this the new data need the columns of the formula for the {name}, in every row."
+        )
+
+
+def values_at(values: Values, rows: Array | slice) -> Values:
+    return RowValues({name: own[rows] if np.ndim(own) else own for name, own in values.items()})
 
 
 @dataclass(frozen=True)
@@ -60,10 +73,12 @@ class Family(ABC):
     edges: Array
     #: Whether the log density is smooth for every eta, has one peak, and bends on a scale of 1.
     regular = True
+    #: Whether its parameters, and not eta alone, set the mean.
+    shapes_mean = False
 
     @property
     def quadratic(self) -> bool:
-        """Whether the weight is one constant, which makes the Laplace approximation exact."""
+        """Whether the weight is free of eta, which makes the Laplace approximation exact."""
         return False
 
     @property

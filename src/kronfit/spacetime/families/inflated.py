@@ -20,7 +20,7 @@ from kronfit.spacetime.families.special import log_logistic_pair, logistic_pair
 class ZeroInflated(Family):
     """eta describes the counts; the mean response is 1 - `zero` times theirs."""
 
-    discrete = True
+    discrete = shapes_mean = True
 
     def __init__(self, counts: Counts) -> None:
         self.counts, self.name, self.link = counts, f"zi{counts.name}", counts.link

@@ -1,5 +1,7 @@
 """The negative binomial with variance mean + mean² / k, where k is `dispersion`."""
 
+from typing import Any
+
 import numpy as np
 from scipy import special
 
@@ -26,7 +28,7 @@ class NegativeBinomial2(Counts):
         return response.y * t - (response.y + k) * np.log1p(np.exp(t) / k)
 
     def log_constant(self, response: Response, values: Values) -> Array:
-        counts, index = np.unique(response.y, return_inverse=True)
+        counts, index = _distinct(response.y, values["dispersion"])
         return (log_rising(values["dispersion"], counts) - special.gammaln(counts + 1))[index]
 
     def _slopes(self, response: Response, t: Array, values: Values) -> Slopes:
@@ -40,7 +42,7 @@ class NegativeBinomial2(Counts):
 
     def _sensitivities(self, response: Response, t: Array, values: Values) -> Sensitivities:
         y, k, mean = response.y, values["dispersion"], np.exp(t)
-        counts, index = np.unique(y, return_inverse=True)
+        counts, index = _distinct(y, k)
         p, q = mean / (k + mean), k / (k + mean)
         log_density = log_rising_slope(k, counts)[index] + (1 + y / k) * p - np.log1p(mean / k)
         weight = p * q * (2 * p + y / k * (p - q))
@@ -53,3 +55,8 @@ class NegativeBinomial2(Counts):
     def _sample(self, mean: Array, values: Values, trials: Array | None, rng: Rng) -> Array:
         k = values["dispersion"]
         return draw_poisson(rng.gamma(k, mean / k), rng)
+
+
+def _distinct(y: Array, k: Any) -> tuple[Array, Any]:
+    """The counts for which a function of y and k must be found, and each row's."""
+    return (y, ...) if np.ndim(k) else np.unique(y, return_inverse=True)

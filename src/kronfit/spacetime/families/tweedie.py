@@ -47,7 +47,7 @@ class Tweedie(LinkedFamily):
         p, phi = values["power"], values["dispersion"]
         alpha = (2 - p) / (p - 1)
         positive = response.y > 0
-        log_y = np.log(response.y[positive])
+        log_y, phi = np.log(response.y[positive]), phi[positive] if np.ndim(phi) else phi
         log_m = (2 - p) * log_y - np.log(phi * (2 - p))
         g, by_log_m, by_alpha = log_series(log_m, alpha)
         m = np.exp(log_m)

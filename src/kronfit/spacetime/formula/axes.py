@@ -108,7 +108,7 @@ class Coordinates(Axis):
 
     def locate(self, evaluator: Evaluator) -> tuple[Array, Array]:
         columns = [evaluator.column(arg) for arg in self.call.args]
-        values, index = _distinct_rows(columns)
+        values, index = distinct_rows(columns)
         points = values
         if self.degrees:
             for j, limit in zip(self.degrees, (360, 90), strict=True):
@@ -124,7 +124,7 @@ class Coordinates(Axis):
                 fitted = self._values[:, 0] if evaluator.table.new else values[:0, 0]
                 check_not_packed(np.union1d(values, fitted), self.name)
             points = self._lagged(values, evaluator)
-        points, first, index = _ascending(points, index)
+        points, first, index = ascending(points, index)
         if not evaluator.table.new:
             self._values, self._box = values[first], (points.min(axis=0), points.max(axis=0))
         elif len(columns) > 1:
@@ -204,7 +204,7 @@ class Times(Axis):
         if not (good := np.isfinite(times)).all():
             like = f", such as {listed(self._labels[:1])}" if table.new else ""
             table.refuse_labels(column, ~good, f"not a time on the scale of the others{like}")
-        points, first, index = _ascending(self._lagged(times, evaluator)[:, None], labels.codes)
+        points, first, index = ascending(self._lagged(times, evaluator)[:, None], labels.codes)
         if not table.new:
             self._labels = labels.levels[first].rename(self.name)
         return points, index
@@ -258,7 +258,7 @@ class Levels(Axis):
             if not evaluator.table.new:
                 self._check_spelling(codes)
             return np.arange(count, dtype=float)[:, None], codes[labels.codes]
-        points, _, index = _ascending(codes[:, None].astype(float), labels.codes)
+        points, _, index = ascending(codes[:, None].astype(float), labels.codes)
         return points, index
 
     def note(self) -> str | None:
@@ -317,7 +317,7 @@ def _on_sphere(lon: Array, lat: Array) -> Array:
     return np.column_stack([ring * np.cos(lon), ring * np.sin(lon), EARTH_RADIUS * np.sin(lat)])
 
 
-def _distinct_rows(columns: Sequence[Array]) -> tuple[Array, Array]:
+def distinct_rows(columns: Sequence[Array]) -> tuple[Array, Array]:
     """The distinct rows, in no order, and each row's number. Hashing avoids sorting all rows."""
     index, values = pd.factorize(columns[0])
     rows = values[:, None]
@@ -331,7 +331,7 @@ def _distinct_rows(columns: Sequence[Array]) -> tuple[Array, Array]:
     return rows, index
 
 
-def _ascending(points: Array, index: Array) -> tuple[Array, Array, Array]:
+def ascending(points: Array, index: Array) -> tuple[Array, Array, Array]:
     """Sort points and merge equal ones. Gives them, where each was, and the index renumbered."""
     order = np.lexsort(points.T[::-1])
     fresh = np.ones(len(points), dtype=bool)

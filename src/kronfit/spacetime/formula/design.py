@@ -1,10 +1,9 @@
 """From a formula and a table to arrays. This is the last step that sees a data frame."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -14,14 +13,33 @@ from kronfit.data.frames import as_frame
 from kronfit.data.readings import FileData, Reading
 from kronfit.data.table import Table, UnusableRows, learn_reading, name_rows
 from kronfit.errors import InputError
-from kronfit.spacetime.fields.rows import Rows
+from kronfit.spacetime.fields.rows import Rows, TermRows
 from kronfit.spacetime.formula.axes import Axis
-from kronfit.spacetime.formula.expansion import Formula, check_bars, names_in, read_formula
+from kronfit.spacetime.formula.expansion import (
+    Formula,
+    check_bars,
+    factors_of,
+    names_in,
+    read_formula,
+    read_other,
+)
 from kronfit.spacetime.formula.expressions import CONSTANTS, Evaluator, Learnt
-from kronfit.spacetime.formula.fixed import FixedEffects, check_rank
-from kronfit.spacetime.formula.terms import Objects, Term, read_term
+from kronfit.spacetime.formula.fixed import FixedEffects, adds_to, check_rank
+from kronfit.spacetime.formula.terms import Objects, Term, read_terms
 
 __all__ = ["Axis", "Design", "Term", "build_design"]
+
+
+class Selection(NamedTuple):
+    """What a prediction includes: the random `terms` at these positions, or all for None; the
+    `fixed` effects; and the `offset`."""
+
+    terms: Collection[int] | None = None
+    fixed: bool = True
+    offset: bool = True
+
+
+WHOLE = Selection()
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,30 +68,55 @@ class Design:
     parsed: Formula = field(repr=False)
     _fixed: FixedEffects = field(repr=False)
     _learnt: Learnt = field(repr=False)
-    _unpenalised: list[str] = field(repr=False, default_factory=list)
+    #: The formulas for the family's parameters, by name: as typed, and as columns.
+    formulas: Mapping[str, str]
+    others: Mapping[str, FixedEffects] = field(repr=False)
+    #: The columns that kernels add, each with its term's position.
+    unpenalised: dict[str, int] = field(repr=False, default_factory=dict)
+    _examples: list[TermRows] = field(repr=False, default_factory=list)
 
     @property
     def columns(self) -> tuple[str, ...]:
         """The names of the columns of X: the fixed terms', then those that kernels add."""
-        return (*self._fixed.columns, *self._unpenalised)
+        return (*self._fixed.columns, *self.unpenalised)
+
+    @property
+    def owners(self) -> list[int]:
+        """For each of the fixed terms' columns, its term from 1, or 0 for the intercept."""
+        return self._fixed.owners
 
     @property
     def version(self) -> int:
         """The version of the saved format whose meaning the formula has."""
         return self._learnt.version
 
-    def needs(self, *, offset: bool = True) -> list[str]:
-        """The columns that new data must have."""
-        used = self.inputs if offset else names_in(self.parsed.factors)
+    def _chosen(self, chosen: Selection) -> Collection[int]:
+        return range(len(self.terms)) if chosen.terms is None else chosen.terms
+
+    def needs(self, chosen: Selection = WHOLE) -> list[str]:
+        """The columns that new data must have. A mean needs none of the dispersion's."""
+        parsed, nodes = self.parsed, [n for k in self._chosen(chosen) for n in self.terms[k].nodes]
+        if chosen.fixed:
+            nodes += factors_of(parsed.fixed) + list(parsed.offsets * chosen.offset)
+            nodes += parsed.others["zero"].factors if "zero" in parsed.others else []
+        used = names_in(nodes)
         return [name for name in self.inputs if name in used]
 
-    def select(self, new: Any, *, response: bool = False, offset: bool = True) -> pd.DataFrame:
+    def optional(self) -> list[str]:
+        """The columns that are read if new data have them."""
+        others = [name for own in self.parsed.others.values() for name in own.predictor_names]
+        return [
+            *filter(None, (self.trials, self.weights)),
+            *(n for n in self.inputs if n in others),
+        ]
+
+    def select(
+        self, new: Any, chosen: Selection = WHOLE, *, response: bool = False
+    ) -> pd.DataFrame:
         """The columns of new data that the model reads, with the types that they had in the fit."""
-        names = self.parsed.response_names if response else []
-        needed = self.needs(offset=offset)
+        names, needed = self.parsed.response_names if response else [], self.needs(chosen)
         needed += [name for name in names if name in self.frame or name not in CONSTANTS]
-        extra = [name for name in (self.trials, self.weights) if name is not None]
-        return self.as_fitted(as_frame(new, needed, extra, "new data"))
+        return self.as_fitted(as_frame(new, needed, self.optional(), "new data"))
 
     def as_fitted(self, new: pd.DataFrame) -> pd.DataFrame:
         table = Table(new, new=True, readings=self.readings)
@@ -82,17 +125,16 @@ class Design:
             {n: table.as_fitted(n) if n in typed else new[n].array for n in new}, new.index
         )
 
-    def rows(self, new: Any, *, response: bool = False, offset: bool = True) -> Rows:
+    def rows(self, new: Any, chosen: Selection = WHOLE, *, response: bool = False) -> Rows:
         """Every row of new data, coded as the fitted rows were. An empty response is NaN.
 
-        Trials and weights are given if their column is there, and has no empty value. Without
-        `offset`, the offsets are zero.
+        Trials, weights and the dispersion's columns are given if they are there, with no empty
+        value. What is not `chosen` is zero.
         """
-        frame = self.select(new, response=response, offset=offset)
-        table = Table(frame, new=True, readings=self.readings)
-        for name in self.needs(offset=offset):
+        table = Table(self.select(new, chosen, response=response), new=True, readings=self.readings)
+        for name in self.needs(chosen):
             table.require(~table.empty(name), f"Column {name!r} is empty")
-        return self._rows(Evaluator(table, self._learnt), response, offset)
+        return self._rows(Evaluator(table, self._learnt), response, chosen)
 
     def locate(self, axis: Axis, new: pd.DataFrame) -> tuple[Array, Array]:
         """The distinct points of `new` on one axis, and each row's. It needs no other column."""
@@ -111,23 +153,30 @@ class Design:
             f"{rule.rstrip('.')}.{example}"
         )
 
-    def _rows(self, evaluator: Evaluator, response: bool, with_offset: bool = True) -> Rows:
+    def _rows(self, evaluator: Evaluator, response: bool, chosen: Selection = WHOLE) -> Rows:
         table = evaluator.table
         offset = np.zeros(len(table))
-        for node in self.parsed.offsets if with_offset else ():
+        for node in self.parsed.offsets if chosen.offset and chosen.fixed else ():
             values = evaluator.unchecked(node.args[0])
             if values.ndim > 1:
                 raise InputError(f"{node.text} gives several columns, and an offset is one.")
             with np.errstate(all="ignore"):
                 offset += values
             table.require(np.isfinite(offset), f"{node.text} is infinite or undefined")
-        X = self._fixed.matrix(evaluator)
-        terms = tuple(term.rows(evaluator) for term in self.terms)
-        added = list(chain.from_iterable(map(Term.unpenalised, self.terms, terms)))
-        if added:
-            X = np.vstack([X.T, *(values for _, values in added)]).T
+        X = (
+            self._fixed.matrix(evaluator)
+            if chosen.fixed
+            else np.zeros((len(table), len(self.owners)))
+        )
+        terms = tuple(
+            term.rows(evaluator)
+            if k in self._chosen(chosen)
+            else self._examples[k].silenced(len(table))
+            for k, term in enumerate(self.terms)
+        )
         if not table.new:
-            self._unpenalised[:] = [name for name, _ in added]
+            self._examples[:] = [rows.silenced(0) for rows in terms]
+        X = self._with_unpenalised(X, terms, chosen, table.new)
         return Rows(
             X=X,
             offset=offset,
@@ -136,7 +185,35 @@ class Design:
             y=self._observed(evaluator) if response else None,
             trials=_amounts(table, self.trials),
             weights=_amounts(table, self.weights),
+            others={
+                name: own.matrix(evaluator)
+                for name, own in self.others.items()
+                if all(
+                    column in table and not table.empty(column).any()
+                    for column in self.parsed.others[name].predictor_names
+                    if column in self.inputs
+                )
+            },
         )
+
+    def _with_unpenalised(
+        self, X: Array, terms: Sequence[TermRows], chosen: Selection, new: bool
+    ) -> Array:
+        """A column that the others already span, as in x + s(x), is left out."""
+        added = [
+            (k, *own) for k in self._chosen(chosen) for own in self.terms[k].unpenalised(terms[k])
+        ]
+        if new:
+            given = {name: values for _, name, values in added}
+            columns = [given.get(name, np.zeros(len(X))) for name in self.unpenalised]
+            return np.vstack([X.T, *columns]).T if columns else X
+        for name, count in Counter(name for _, name, _ in added).items():
+            if count > 1:
+                raise InputError(f"Two kernels add the column {name}. Give a term a name=.")
+        for k, name, values in added:
+            if adds_to(X, values):
+                X, self.unpenalised[name] = np.vstack([X.T, values]).T, k
+        return X
 
     def _observed(self, evaluator: Evaluator) -> Array:
         node, table = self.parsed.response, evaluator.table
@@ -172,8 +249,12 @@ def build_design(
     missing: str = "raise",
     require_response: bool = True,
     version: int = 2,
+    formulas: Mapping[str, str] | None = None,
 ) -> tuple[Design, Rows]:
-    """Read a formula and its data. Without `require_response`, the left side is ignored."""
+    """Read a formula and its data. Without `require_response`, the left side is ignored.
+
+    `formulas` are for the family's parameters, by name.
+    """
     if missing not in ("raise", "drop"):
         raise InputError(f'missing= must be "raise" or "drop", not {missing!r}.')
     for option, name in (("trials", trials), ("weights", weights)):
@@ -181,6 +262,9 @@ def build_design(
             raise InputError(f"{option}= must name a column, not be a {type(name).__name__}.")
     named = Objects(objects, neighbours)
     parsed = read_formula(formula, named.kernels)
+    formulas = formulas or {}
+    others = {name: read_other(name, text, named.kernels) for name, text in formulas.items()}
+    parsed = replace(parsed, others=others)
     if require_response and not parsed.response_names:
         raise InputError("The formula has no response. Name a column on the left of the ~.")
     if version > 1:
@@ -214,7 +298,7 @@ def build_design(
                 formula=formula,
                 response=parsed.response.text if parsed.response else "",
                 intercept=parsed.intercept,
-                terms=tuple(read_term(term, named, evaluator) for term in parsed.random),
+                terms=tuple(own for t in parsed.random for own in read_terms(t, named, evaluator)),
                 trials=trials,
                 weights=weights,
                 missing=missing,
@@ -227,6 +311,8 @@ def build_design(
                 parsed=parsed,
                 _fixed=FixedEffects(parsed, evaluator),
                 _learnt=evaluator.learnt,
+                formulas=formulas,
+                others={name: FixedEffects(own, evaluator) for name, own in others.items()},
             )
             rows = design._rows(evaluator, require_response)
             break
@@ -243,6 +329,8 @@ def build_design(
     _check_names(design)
     if require_response:
         check_rank(rows.X, design.columns)
+    for name, matrix in rows.others.items():
+        check_rank(matrix, tuple(f"{name}[{column}]" for column in design.others[name].columns))
     design.readings.update(_readings(table, parsed.uses(named.kernels)))
     design.notes.extend(_reading_notes(design))
     return design, rows
@@ -273,9 +361,6 @@ def _check_names(design: Design) -> None:
     for label, count in Counter(term.label for term in design.terms).items():
         if count > 1:
             raise InputError(f"Two random terms are called {label}. Give each its own name=.")
-    for name, count in Counter(design._unpenalised).items():
-        if count > 1:
-            raise InputError(f"Two kernels of one term add the column {name}. Rename one.")
 
 
 def _counted(left_out: Counter[str]) -> list[str]:

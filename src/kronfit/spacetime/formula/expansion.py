@@ -1,13 +1,15 @@
 """What the operators of a formula mean: which fixed terms, offsets and random terms it holds."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
+from itertools import product
 from typing import Any
 
 from kronfit.data.readings import Reading
 from kronfit.errors import InputError, TooLargeError
 from kronfit.kernels import KERNELS
+from kronfit.kernels.labelled import Effects
 from kronfit.spacetime.formula.expressions import CATEGORICAL, CONSTANTS, FUNCTIONS
 from kronfit.spacetime.formula.syntax import Node, parse
 from kronfit.text import option
@@ -18,19 +20,24 @@ MAX_FACTORS = 8
 # The factors of one term, in the order typed, by their keys.
 Product = dict[str, Node]
 
-_SMOOTH = (
-    "kronfit has no penalised smooths. Use a spline basis, such as ns({x}, df=4) or "
-    "bs({x}, df=6), or a one-factor kernel term, such as matern({x}, nu=2.5)."
+#: The call that stands for the left of a bar, as in (1 + x | g). It cannot be typed.
+EFFECTS = Effects.name
+_TENSOR = (
+    "For variables in one unit write s(x, y). For others, scale them first, as in "
+    "s(scale(x), scale(y)), or multiply kernels, as in matern(x):matern(y)."
 )
 _REFUSED = {
-    **dict.fromkeys(["s", "te", "ti", "t2"], _SMOOTH),
+    **dict.fromkeys(["te", "ti", "t2"], _TENSOR),
     "cbind": "Put the successes on the left of the ~, and name the column of totals in {trials}.",
 }
 
 
 @dataclass(frozen=True)
 class Formula:
-    """`nesting` holds the factors on the left of a slash, which have to be categories."""
+    """`nesting` holds the factors on the left of a slash, which have to be categories.
+
+    `others` are the formulas for the family's parameters, by name.
+    """
 
     response: Node | None
     intercept: bool
@@ -38,6 +45,7 @@ class Formula:
     offsets: tuple[Node, ...]
     random: tuple[Product, ...]
     nesting: frozenset[str]
+    others: Mapping[str, "Formula"] = field(default_factory=dict)
 
     @property
     def response_names(self) -> list[str]:
@@ -45,7 +53,8 @@ class Formula:
 
     @property
     def factors(self) -> list[Node]:
-        return [node for term in (*self.fixed, *self.random) for node in term.values()]
+        own = factors_of([*self.fixed, *self.random])
+        return own + [node for other in self.others.values() for node in other.factors]
 
     @property
     def predictor_names(self) -> list[str]:
@@ -66,6 +75,11 @@ class Formula:
             name: Reading(None if name in as_values else "label", shared=name in on_axes)
             for name in (*self.response_names, *self.predictor_names)
         }
+
+
+def factors_of(terms: Iterable[Product]) -> list[Node]:
+    nodes = (node for term in terms for node in term.values())
+    return [one for node in nodes for one in (node.args if is_call(node, [EFFECTS]) else [node])]
 
 
 def columns_used(*texts: str) -> dict[str, Reading]:
@@ -92,6 +106,22 @@ def read_formula(text: str, kernels: Collection[str]) -> Formula:
     left, right = parse(text)
     for side in filter(None, (left, right)):
         _check_calls(side, kernels)
+    return expanded(left, right, [*kernels, EFFECTS])
+
+
+def read_other(name: str, text: Any, kernels: Collection[str]) -> Formula:
+    """The formula for one of the family's parameters."""
+    if not isinstance(text, str):
+        raise InputError(f'{option(name)} must be a formula, such as "~ gear".')
+    found = read_formula(text if "~" in text else f"~ {text}", kernels)
+    if found.response or found.random or found.offsets or not (found.intercept or found.fixed):
+        raise InputError(
+            f'{option(name)} takes fixed effects alone, with nothing before the ~, as in "~ gear".'
+        )
+    return found
+
+
+def expanded(left: Node | None, right: Node, kernels: Collection[str]) -> Formula:
     algebra = _Algebra(kernels)
     intercept = True
     signed = []
@@ -123,9 +153,7 @@ def _check_calls(root: Node, kernels: Collection[str]) -> None:
         if node.kind != "call" or node.value in known:
             continue
         if node.value in _REFUSED:
-            advice = _REFUSED[node.value].format(
-                x=node.args[0].text if node.args else "x", trials=option("trials")
-            )
+            advice = _REFUSED[node.value].format(trials=option("trials"))
             raise InputError(f"{node.text} cannot be used. {advice}")
         close = get_close_matches(node.value[:40].lower(), known, n=1)
         raise InputError(
@@ -184,11 +212,12 @@ class _Algebra:
     def expand(self, node: Node) -> list[Product]:
         node = node.ungrouped()
         if node.kind in ("name", "call"):
-            return [{node.key: node}]
+            by = [value for name, value in node.keywords if name == "by" and is_call(node, ["s"])]
+            return [{own.key: own for own in (node, *by)}]
         symbol = node.value[0] if node.kind in ("chain", "prefix") else None
         if symbol in ("+", "-"):
             return self.total(summands(node, "+"))
-        if symbol == "|":
+        if symbol in ("|", "||"):
             return self.group_effect(node)
         if symbol == "^":
             return self.power(node)
@@ -268,15 +297,31 @@ class _Algebra:
         return result
 
     def group_effect(self, node: Node) -> list[Product]:
+        """As in lme4: one bar lets the effects correlate, and two make each term independent."""
         effect, groups = node.args[0], node.args[-1]
-        if effect.text != "1" or len(node.args) != 2:
-            slope = next(iter(names_in([effect])), "x")
+        inner = expanded(None, effect, self.kernels)
+        if (
+            len(node.args) != 2
+            or inner.random
+            or inner.offsets
+            or not (inner.intercept or inner.fixed)
+        ):
             raise InputError(
-                f"({node.text}) is not supported: only (1 | {groups.text}) is. For a slope that "
-                f"varies by group write {slope}:iid({groups.text}), and add iid({groups.text}) "
-                "for an intercept that varies independently."
+                f"({node.text}) cannot be read. Put the effects that vary before one bar, and the "
+                f"groups after it, as in (1 + x | {groups.text})."
             )
+        sets: list[Node | None] = [effect] if inner.fixed else [None]
+        if node.value[0] == "||":
+            sets = [None] if inner.intercept else []
+            sets += [parse(f"~ 0 + {_shown(term)}")[1] for term in inner.fixed]
         nesting, terms = set(self.nesting), self.expand(groups)
         self.nesting = nesting  # groups are labels whatever their type
-        calls = [[Node("call", "iid", f"iid({n.text})", (n,)) for n in t.values()] for t in terms]
-        return [{call.key: call for call in term} for term in calls]
+        products = []
+        for term, own in product(terms, sets):
+            calls = [Node("call", "iid", f"iid({n.text})", (n,)) for n in term.values()]
+            if own is not None:
+                used = tuple(factors_of(expanded(None, own, ()).fixed))
+                text = f"({own.text} | {_shown(term)})"
+                calls.append(Node("call", EFFECTS, text, used, (("terms", own),)))
+            products.append({call.key: call for call in calls})
+        return products

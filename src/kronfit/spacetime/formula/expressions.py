@@ -45,7 +45,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "==": _logical(np.equal),
     "!=": _logical(np.not_equal),
     "&": _logical(np.logical_and),
-    "|": _logical(np.logical_or),
+    **dict.fromkeys(["|", "||"], _logical(np.logical_or)),
 }
 _NUMPY = (
     "log log2 log10 log1p exp expm1 sqrt cbrt square abs sign floor ceil "
@@ -105,7 +105,7 @@ class Evaluator:
         if node.kind == "call":
             return node.value == "I" and len(node.args) == 1 and self.is_logical(node.args[0])
         if node.kind in ("chain", "prefix"):
-            return node.value[0] in (*COMPARISONS, "&", "|", "!")
+            return node.value[0] in (*COMPARISONS, "&", "|", "||", "!")
         return self.is_column(node) and self.table.is_logical(node.value)
 
     def check_category(self, node: Node) -> None:

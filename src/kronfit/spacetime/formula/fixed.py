@@ -51,6 +51,8 @@ class FixedEffects:
         self._recipes: list[Recipe] = []
         self._sparse: list[Crossing] = []
         self.columns: tuple[str, ...] = ()
+        #: Each column's term, counted from 1 so that 0 is the intercept.
+        self.owners: list[int] = []
         self.notes: list[str] = []
 
     def matrix(self, evaluator: Evaluator) -> Array:
@@ -58,8 +60,8 @@ class FixedEffects:
         values = self._values(evaluator)
         if not self.columns:
             plan = self._without_empty_cells(list(self._plan(values)), values)
-            self.columns = tuple(name for name, _ in plan)
-            self._recipes = [recipe for _, recipe in plan]
+            self.columns = tuple(name for _, name, _ in plan)
+            self.owners, self._recipes = [own for own, *_ in plan], [own for *_, own in plan]
         for cells in self._sparse:
             if (unseen := ~cells.hold(values)).any():
                 first = [values[key][unseen.argmax()] for key in cells.keys]
@@ -72,7 +74,7 @@ class FixedEffects:
 
     def _without_empty_cells(
         self, plan: list[tuple[int, str, Recipe]], values: dict[str, Array]
-    ) -> list[tuple[str, Recipe]]:
+    ) -> list[tuple[int, str, Recipe]]:
         """Leave out one column of an interaction for each combination of levels with no rows."""
         terms = [(), *map(tuple, self._formula.fixed)]
         for last, term in enumerate(terms):
@@ -89,7 +91,7 @@ class FixedEffects:
                 f"In {':'.join(term)} there are no rows, and so no coefficient, for: "
                 f"{'; '.join(names)}."
             )
-        return [(name, recipe) for _, name, recipe in plan]
+        return plan
 
     def _cell_name(self, cells: Crossing, codes: Any) -> str:
         pairs = zip(cells.keys, codes, strict=True)
@@ -271,3 +273,10 @@ def check_rank(X: Array, names: tuple[str, ...]) -> None:
         f"The fixed effects are collinear: {names[last]!r} {relation} {listed(others, 12)} in the "
         "rows used, so their coefficients cannot be estimated. Remove one of them."
     )
+
+
+def adds_to(X: Array, column: Array) -> bool:
+    """Whether a column is more than a linear combination of X's."""
+    size = np.maximum(np.abs(X).max(axis=0, initial=0.0), 1e-300)
+    left = column - (X / size) @ np.linalg.lstsq(X / size, column)[0]
+    return bool(np.linalg.norm(left) > 1e-7 * np.linalg.norm(column))

@@ -13,6 +13,7 @@ def design_state(design: Design) -> dict[str, Any]:
     """The types, zones, centuries and units of the columns are stored with the data."""
     return {
         "formula": design.formula,
+        "formulas": dict(design.formulas),
         "data": design.frame,
         "objects": {k: v for k, v in design.objects.items() if not isinstance(v, type)},
         "kernels": [name for name, v in design.objects.items() if isinstance(v, type)],
@@ -35,6 +36,7 @@ def restore_design(state: Mapping[str, Any], objects: Any) -> tuple[Design, Rows
         )
     own = {name: objects[name] for name in state["kernels"]}
     options = {name: state[name] for name in ("trials", "weights", "missing")}
+    options["formulas"] = state.get("formulas")
     frame, version = state["data"], state.get("reading_version", 1)
     # Version 1 stored no readings, and took a point in text as the decimal mark.
     written = state.get("readings", {name: {"decimal": "."} for name in frame})

@@ -15,14 +15,14 @@ _TOKEN = re.compile(
     r"""(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)
       | (?P<name>[^\W\d][\w.]*|`[^`]+`)
       | (?P<string>"[^"]*"|'[^']*')
-      | (?P<symbol>\*\*|//|%%|%/%|[<>=!]=|[-+*/^%:|&!~<>=(),\[\]])
+      | (?P<symbol>\*\*|\|\||//|%%|%/%|[<>=!]=|[-+*/^%:|&!~<>=(),\[\]])
       | (?P<other>\S)""",
     re.VERBOSE,
 )
 _SYNONYMS = {"**": "^", "%%": "%", "%/%": "//"}
 _CONSTANTS = {"True": True, "TRUE": True, "False": False, "FALSE": False, "None": None}
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
-_LEVELS = [("|",), ("&",), COMPARISONS, ("+", "-"), ("*", "/"), ("%", "//"), (":",), ("^",)]
+_LEVELS = [("|", "||"), ("&",), COMPARISONS, ("+", "-"), ("*", "/"), ("%", "//"), (":",), ("^",)]
 _BINDING = {symbol: level for level, symbols in enumerate(_LEVELS) for symbol in symbols}
 
 

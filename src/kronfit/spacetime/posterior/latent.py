@@ -3,11 +3,11 @@
 Their uncertainty enters by the delta method, as in Kass and Steffey (1989).
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -20,10 +20,10 @@ from kronfit.spacetime.estimation.conditional import Conditional
 from kronfit.spacetime.estimation.mode import SETTLED
 from kronfit.spacetime.estimation.model import Model
 from kronfit.spacetime.estimation.optimum import Optimum, approximation
+from kronfit.spacetime.families.base import Values
 from kronfit.spacetime.fields.extension import AnyField, AnyTarget, extend
 from kronfit.spacetime.fields.grid import Field
 from kronfit.spacetime.fields.kriging import NeighbourTarget
-from kronfit.spacetime.fields.neighbours import SummedField
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.fields.targets import Target, prior_variance, split
 from kronfit.spacetime.posterior.shape import fitted_row, shape_shifts
@@ -61,7 +61,7 @@ class Latent:
         self.model, self.x, self.root = model, optimum.x, optimum.root
         self._optimum = optimum
         #: The neighbours of new rows, for as long as those rows are in use.
-        self._neighbours = WeakKeyDictionary[Rows, tuple[int | None, NeighbourTarget]]()
+        self._neighbours = WeakKeyDictionary[Rows, NeighbourTarget]()
         problem, method = Conditional(model, optimum.x), approximation(model, optimum.method, False)
         finest = model.solver.exact and not (model.job.summed and model.n > LARGE)
         tolerance = SETTLED * (1e-3 if finest else 1 + 1e-2 * model.n)
@@ -123,12 +123,36 @@ class Latent:
         is too low in between, but only where v is small.
         """
         left = (variance / np.maximum(prior.sum(axis=0), 1e-300)) ** 2
-        at = self.model.parameters.position
+        parameters, pairs = self.model.parameters, zip(self.model.grids, prior, strict=True)
+        slopes = parameters.merged({grid.slot: left * own for grid, own in pairs})
         return {
-            at[grid.slot]: left * own
-            for grid, own in zip(self.model.grids, prior, strict=True)
-            if grid.slot in at
+            parameters.position[k]: own for k, own in slopes.items() if k in parameters.position
         }
+
+    def family_changes(self, rows: Rows, function: Callable[[Values], Array]) -> dict[int, Array]:
+        """The derivatives of a function of the family's parameters, by place in x."""
+        parameters, steps = self.model.parameters, STEP * np.eye(len(self.x))
+        here = function(parameters.family_values(self.theta, rows))
+        return {
+            j: (
+                function(parameters.family_values(parameters.natural(self.x + steps[j]), rows))
+                - here
+            )
+            / STEP
+            for j in parameters.positions(parameters.family_slots)
+        }
+
+    def _family_effects(self, rows: Rows, eta: Array) -> Array | float:
+        """What the errors of the family's parameters do to the mean, as changes of eta."""
+        family, values = self.model.family, self.model.parameters.family_values(self.theta, rows)
+        with np.errstate(all="ignore"):
+            slope = family.expected_slope(eta, 0 * eta, values)
+            changes = self.family_changes(rows, partial(family.mean, eta)).items()
+            shifts = {
+                j: np.divide(own, slope, 0 * eta, where=slope > 1e-8 * np.abs(own))
+                for j, own in changes
+            }
+        return sum(np.outer(self.root[j], np.nan_to_num(own)) for j, own in shifts.items())
 
     @cached_property
     def errors(self) -> tuple[Array, Posterior]:
@@ -169,32 +193,24 @@ class Latent:
         """A target for each of the model's terms."""
         return [Target.on(*pair) for pair in zip(self.model.grids, rows.terms, strict=True)]
 
-    def targets(self, rows: Rows, term: int | None = None) -> list[AnyTarget]:
-        """In the order of `fields`. With `term`, the other terms count for nothing."""
+    def targets(self, rows: Rows) -> list[AnyTarget]:
+        """In the order of `fields`."""
         slots = [grid.slot for grid in self.model.grids]
 
         def on(field: AnyField) -> Any:
-            if isinstance(field, SummedField):
-                if (known := self._neighbours.get(rows)) is None or known[0] != term:
-                    target = NeighbourTarget(field, list(map(on, field.fields)))
-                    known = self._neighbours[rows] = term, target
-                return known[1]
-            k = slots.index(field.grid.slot)
-            own = Target.on(field.grid, rows.terms[k])
-            return own if term in (None, k) else replace(own, multiplier=np.zeros(len(own)))
+            if isinstance(field, Field):
+                return Target.on(field.grid, rows.terms[slots.index(field.grid.slot)])
+            if rows not in self._neighbours:
+                self._neighbours[rows] = NeighbourTarget(field, list(map(on, field.fields)))
+            return self._neighbours[rows]
 
         return list(map(on, self.fields))
 
     def blocks(
-        self,
-        rows: Rows,
-        whole: Sequence[AnyTarget],
-        fixed: bool = True,
-        of_mean: bool = False,
-        errors: bool = True,
+        self, rows: Rows, whole: Sequence[AnyTarget], of_mean: bool = False, errors: bool = True
     ) -> Iterator[RowBlock]:
-        """Of the targets `whole` and the `fixed` effects. The effects are on the centre or,
-        `of_mean`, on the mean, if that differs. Without `errors` there are none."""
+        """Of the rows, whose targets are `whole`. The effects are on the centre or, `of_mean`, on
+        the mean, if that differs. Without `errors` there are none."""
         vectors, root = self._vectors[:2], self.root[:, :0]
         if errors:
             vectors = self._mean_vectors if of_mean or self.point.sites else self._vectors
@@ -219,19 +235,23 @@ class Latent:
                 for j, moved in nudged if errors else ():
                     change = extend(moved, target).cross(vectors[:1])[0] - own[0]
                     sums[2:] += np.outer(root[j], change / STEP)
-            if fixed:
-                X = rows.X[part]
-                sums[0] += rows.offset[part] + matmul(beta[None], X.T)[0]
-                sums[2:] += matmul(by_error.T, X.T)
+            X = rows.X[part]
+            sums[0] += rows.offset[part] + matmul(beta[None], X.T)[0]
+            sums[2:] += matmul(by_error.T, X.T)
             yield RowBlock(part, targets, sums[0], sums[0] + sums[1], sums[2:])
 
-    def moments(self, rows: Rows, term: int | None = None, errors: bool = True) -> Moments:
-        """Of eta, or of the one term's contribution. Without `errors` the estimates are exact."""
+    def moments(
+        self, rows: Rows, errors: bool = True, of: Literal["eta", "part", "mean"] = "eta"
+    ) -> Moments:
+        """`of` eta; of a part of it; or of the eta that would give the mean response if the
+        family's parameters were known. Without `errors` the estimates are exact."""
         result = np.empty((4, len(rows.offset)))
         if not len(rows.offset):
             return Moments(*result)
         with threads_for(self.model.solver.order):
-            for block in self.blocks(rows, self.targets(rows, term), term is None, errors=errors):
+            for block in self.blocks(rows, self.targets(rows), errors=errors):
+                if of == "mean" and errors and self.model.family.shapes_mean:
+                    block.effects[...] += self._family_effects(rows.take(block.rows), block.mode)
                 latent = np.maximum(self.posterior.variance_at(block.targets), 0.0)
                 latent = np.broadcast_to(latent, block.mode.shape)
                 total = np.einsum("kn,kn->n", block.effects, block.effects)
@@ -242,7 +262,7 @@ class Latent:
                     else np.maximum(wider.variance_at(block.targets), latent)
                 )
                 result[:, block.rows] = block.mode, block.mean, latent, total
-        if term is not None:
+        if of == "part":
             return Moments(*result)
         if self._shifts is not None:
             result[1] += np.r_[self._shifts, 0.0][fitted_row(self._problem, rows)]

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from kronfit.arrays import Array, Rng
-from kronfit.spacetime.families.base import Family, Response, Values
+from kronfit.spacetime.families.base import Family, Response, Values, values_at
 from kronfit.spacetime.families.quadrature import panels
 
 DRAWS = 399
@@ -26,7 +26,8 @@ class Forecast:
 
     def take(self, rows: Array | slice) -> "Forecast":
         trials = None if self.trials is None else self.trials[rows]
-        return Forecast(self.family, self.values, self.centre[rows], self.variance[rows], trials)
+        values = values_at(self.values, rows)
+        return Forecast(self.family, values, self.centre[rows], self.variance[rows], trials)
 
     def sample(self, count: int, rng: Rng) -> Array:
         noise = rng.standard_normal((count, self.centre.size))

@@ -46,8 +46,9 @@ def fitted_row(problem: Conditional, rows: Rows) -> Array:
             other.append(
                 Factor(axis.kernel, fitted.points[j], {}).locate(new.points[j])[new.index[j]]
             )
-        if fitted.multiplier is not None and new.multiplier is not None:
-            own, other = [*own, fitted.multiplier], [*other, new.multiplier]
+        if new.multiplier is not None:
+            own.append(np.ones(model.n) if fitted.multiplier is None else fitted.multiplier)
+            other.append(new.multiplier)
     cells = pd.MultiIndex.from_arrays(own)
     first = np.flatnonzero(~cells.duplicated())
     return np.r_[first, -1][cells[first].get_indexer(pd.MultiIndex.from_arrays(other))]

@@ -131,6 +131,8 @@ def _undetermined(fit: Estimates) -> tuple[list[str], list[str]]:
             continue
         if p.name == "variance" and below:
             dead.add(owner)
+            if any(term.smooth and term.label == owner for term in fit.design.terms):
+                continue  # it is a straight line, which is as good a curve as any
             boundary.append(
                 f"The variance of {owner} is at its boundary, 0, so the term's parameters have no "
                 f"standard errors. {remedies(model.parameters, [slot], 'drop the term')}"

@@ -14,6 +14,7 @@ from scipy.special import ndtr, ndtri
 from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.errors import InputError
+from kronfit.kernels.labelled import Effects
 from kronfit.limits import require_memory
 from kronfit.linalg.blas import threads_for
 from kronfit.linalg.kronecker import Kronecker
@@ -126,7 +127,9 @@ class Estimates:
         k = self.term_number(term)
         field, axes = self.model.grids[k].at(self.theta), self.design.terms[k].axes
         own = {d.source: f for d, f in zip(field.grid.dimensions, field.factors, strict=True)}
-        points = self.rows.terms[k].points
+        effects = [isinstance(a.kernel, Effects) for a in axes]  # whose labels are their columns
+        given = zip(self.rows.terms[k].points, effects, strict=True)
+        points = [np.eye(p.shape[1]) if varying else p for p, varying in given]
         require_memory(
             16.0 * sum(len(p) ** 2 for p in points),
             f"The covariance of {self.terms[k]}",

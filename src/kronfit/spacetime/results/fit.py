@@ -40,6 +40,9 @@ class Fit(Estimates, Result):
     def transformed(self, change: Callable[["Fit"], "Fit"]) -> "Fit":
         return change(self)
 
+    def _table(self, make: Callable[[Any], pd.DataFrame]) -> pd.DataFrame:
+        return make(self)
+
     def profile(self, *names: Any, level: float = 0.95) -> pd.DataFrame:
         """Profile-likelihood intervals for these coefficients or parameters (default: `params`)."""
         return profile(self, names, level)

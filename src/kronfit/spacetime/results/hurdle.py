@@ -67,7 +67,7 @@ class HurdleFit(Result):
 
     @property
     def family_name(self) -> str:
-        return f"delta_{self.parts.positive.family.name}"
+        return f"delta_{self.parts.positive.family.name.removeprefix('truncated_')}"
 
     @property
     def observed(self) -> Array:
@@ -82,17 +82,18 @@ class HurdleFit(Result):
     def transformed(self, change: Callable[[Fit], Fit]) -> "HurdleFit":
         return HurdleFit(*map(change, self.parts))
 
-    def _stacked(self, name: str) -> pd.DataFrame:
-        tables = {part: getattr(fit, name) for part, fit in self.parts._asdict().items()}
-        return pd.concat(tables, names=["part"])
+    def _table(self, make: Callable[[Any], pd.DataFrame]) -> pd.DataFrame:
+        return pd.concat(
+            {part: make(fit) for part, fit in self.parts._asdict().items()}, names=["part"]
+        )
 
     @property
     def coef(self) -> pd.DataFrame:
-        return self._stacked("coef")
+        return self._table(lambda fit: fit.coef)
 
     @property
     def params(self) -> pd.DataFrame:
-        return self._stacked("params")
+        return self._table(lambda fit: fit.params)
 
     def check(self) -> Checks:
         own = [f._replace(name=f"{fit.part} {f.name}") for fit in self.parts for f in fit.check()]

@@ -42,7 +42,7 @@ def response_table(
 ) -> pd.DataFrame:
     """Of the mean response or, if `observed`, of a new observation."""
     estimate, z = at.expected(moments)[0], z_value(level)
-    family, values, centre = at.fits[0].family, at.fits[0].family_values, moments[0].mode
+    family, values, centre = at.fits[0].family, at.values[0], moments[0].mode
     if not observed and len(moments) == 1:
         se = np.sqrt(moments[0].variance)
         with np.errstate(over="ignore", invalid="ignore"):
@@ -109,7 +109,7 @@ def _simulated(
         ]
     result, tails = np.empty((4, len(at.index))), [(1 - level) / 2, (1 + level) / 2]
     fit, eta = at.fits[-1], moments[-1]
-    if observed and at.undone is None and fit.design.version > 1:
+    if observed and at.undone is None and fit.design.version > 1 and not fit.design.others:
 
         def simulate(mean: Array, sd: Array, trials: Array | None) -> Array:
             with np.errstate(over="ignore"):
@@ -125,7 +125,9 @@ def _simulated(
             m.mean[part] + np.sqrt(m.variance[part]) * z
             for m, z in zip(moments, normals, strict=True)
         ]
-        y = at.respond(etas, None if trials is None else trials[part], rng if observed else None)
+        y = at.respond(
+            etas, None if trials is None else trials[part], rng if observed else None, part
+        )
         y = transposed(y)
         y.sort()
         ends = y.T[np.quantile(np.arange(y.shape[1]), tails, method="inverted_cdf").astype(int)]

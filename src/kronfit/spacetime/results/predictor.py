@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ import pandas as pd
 from kronfit.arrays import Array, Rng
 from kronfit.errors import InputError
 from kronfit.spacetime.families import Family
+from kronfit.spacetime.families.base import Values, values_at
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.posterior.draws import posterior_draws, prior_eta
 from kronfit.spacetime.posterior.latent import Moments
@@ -40,6 +42,12 @@ class Predictor:
         return [*first, OriginalScale(last, self.undone)]
 
     @cached_property
+    def values(self) -> list[Values]:
+        """For each fit, its family's parameters at these rows."""
+        pairs = zip(self.fits, self.rows, strict=True)
+        return [fit.model.parameters.family_values(fit.theta, rows) for fit, rows in pairs]
+
+    @cached_property
     def limits(self) -> Array:
         """For each fit and row: 0, or an infinite eta, or NaN where the data leave it unknown."""
         return np.array([f.model.limits.of(r.X) for f, r in zip(self.fits, self.rows, strict=True)])
@@ -48,7 +56,8 @@ class Predictor:
     def certain(self) -> Array:
         """The rows whose mean is at an end of its range, by a coefficient that is infinite."""
         absent = (self.limits[:-1] == -np.inf).any(axis=0)
-        return absent | np.isinf(self.limits[-1])
+        counted = len(self.fits) > 1 and self.fits[-1].family.discrete  # which is then 1 if present
+        return absent | (np.isinf(self.limits[-1]) & (not counted))
 
     def known(self, values: Array) -> Array:
         """Values by row, with NaN where a coefficient is unknown, and exact zeros at that limit."""
@@ -64,45 +73,45 @@ class Predictor:
             raise InputError(f"The new data need the column of trials, {column!r}, in every row.")
         return trials
 
-    def only(self, what: str) -> Estimates:
-        if len(self.fits) > 1:
-            raise InputError(f"Each part of a hurdle model has {what} of its own. Use fit.parts.")
-        return self.fits[0]
-
-    def moments(self, term: int | None = None, errors: bool = True) -> list[Moments]:
+    def moments(self, errors: bool = True, of: Any = "eta") -> list[Moments]:
         pairs = zip(self.fits, self.rows, strict=True)
-        return [fit.latent.moments(rows, term, errors) for fit, rows in pairs]
+        return [fit.latent.moments(rows, errors, of) for fit, rows in pairs]
 
     def forecast(self, moments: Sequence[Moments]) -> tuple[Array, list[Forecast]]:
         """The mean of a new observation, and the predictive law of each factor."""
-        pairs, trials = zip(self.fits, moments, strict=True), self.trials
-        laws = [Forecast(f.family, f.family_values, m.mean, m.variance, trials) for f, m in pairs]
+        parts, trials = zip(self.fits, self.values, moments, strict=True), self.trials
+        laws = [Forecast(f.family, values, m.mean, m.variance, trials) for f, values, m in parts]
         return self.expected(moments)[0] * (1 if trials is None else trials), laws
 
     def expected(self, moments: Sequence[Moments]) -> tuple[Array, list[Array]]:
         """The posterior mean of the response; and for each factor, the product of the others."""
         with np.errstate(over="ignore", invalid="ignore"):
             means = [
-                law.expected(m.mean, m.latent, fit.family_values)
-                for law, fit, m in zip(self.laws, self.fits, moments, strict=True)
+                law.expected(m.mean, m.latent, values)
+                for law, values, m in zip(self.laws, self.values, moments, strict=True)
             ]
             others = [np.prod(means[:k] + means[k + 1 :], axis=0) for k in range(len(means))]
             return self.known(np.prod(means, axis=0)), others
 
-    def respond(self, etas: Sequence[Array], trials: Array | None, rng: Rng | None) -> Array:
+    def respond(
+        self,
+        etas: Sequence[Array],
+        trials: Array | None,
+        rng: Rng | None,
+        rows: slice = slice(None),
+    ) -> Array:
         """The mean response at these values of eta or, given a generator, a draw of it."""
         with np.errstate(over="ignore"):
             factors = [
-                law.mean(eta, fit.family_values)
+                law.mean(eta, values_at(values, rows))
                 if rng is None
-                else law.sample(eta, fit.family_values, trials, rng)
-                for law, fit, eta in zip(self.laws, self.fits, etas, strict=True)
+                else law.sample(eta, values_at(values, rows), trials, rng)
+                for law, values, eta in zip(self.laws, self.values, etas, strict=True)
             ]
         return np.prod(factors, axis=0)
 
     def draws(self, count: int, scale: str | None, rng: Rng) -> Array:
         if scale == "link":
-            self.only("a link scale")
             return self._etas(count, True, rng)[0] + self.limits[0]
         return self.known(self.respond(self._etas(count, True, rng), None, None))
 

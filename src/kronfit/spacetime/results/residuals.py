@@ -28,7 +28,8 @@ def residuals(fits: Sequence[Estimates], scale: str, rng: Rng) -> Array:
         for part in fits
     )
     first, position = fits[0], generator.random(len(lower))
-    for _, below in amounts:  # within a hurdle's step at "present", the amount sets the position
-        position[first.model.response.y > 0] = below
+    for low, high in amounts:  # within a hurdle's step at "present", the amount sets the position
+        present = first.model.response.y > 0
+        position[present] = high - (high - low) * position[present]
     uniform = np.clip(lower + position * (upper - lower), _EDGE, 1 - _EDGE)
     return ndtri(uniform) if scale == "normal" else uniform

@@ -2,9 +2,9 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from os import PathLike
 from typing import Any, TypeVar
 
@@ -15,11 +15,12 @@ from kronfit.arguments import number, one_of, whole_number
 from kronfit.arrays import Array, Seed, generator_from
 from kronfit.errors import FitWarning, InputError, NotEstimableError
 from kronfit.spacetime.fields.rows import Rows
-from kronfit.spacetime.formula.design import Design
+from kronfit.spacetime.formula.design import Design, Selection
 from kronfit.spacetime.formula.groups import read_grouping
 from kronfit.spacetime.posterior.cavity import leave_one_out, needs_draws
 from kronfit.spacetime.posterior.latent import Moments
 from kronfit.spacetime.posterior.scores import Forecast
+from kronfit.spacetime.results.effects import plan_effect
 from kronfit.spacetime.results.estimates import Estimates
 from kronfit.spacetime.results.findings import Checks, Finding
 from kronfit.spacetime.results.loo import LeaveOneOut
@@ -28,7 +29,8 @@ from kronfit.spacetime.results.predict import linear_table, response_table
 from kronfit.spacetime.results.predictor import Predictor
 from kronfit.spacetime.results.residuals import residuals
 from kronfit.spacetime.results.summary import Text
-from kronfit.spacetime.results.totals import total_table
+from kronfit.spacetime.results.totals import area_table, mean_table, total_table
+from kronfit.spacetime.results.wald import anova_table, coefficient_table
 from kronfit.text import option
 
 T = TypeVar("T")
@@ -124,17 +126,53 @@ class Result(ABC):
         """How the random terms were integrated out: "laplace" or "ep", or both for a hurdle."""
         return ", ".join(dict.fromkeys(fit.optimum.method for fit in self._factors))
 
-    def _at(self, new: Any, offset: bool = True, scale: str | None = None) -> Predictor:
-        first, *others = self._factors
-        if new is None:
-            rows, index = (
-                [first.rows, *(fit.design.rows(self.data) for fit in others)],
-                self.data.index,
-            )
-            rows = rows if offset else [replace(own, offset=0 * own.offset) for own in rows]
-        else:
-            rows = [fit.design.rows(new, offset=offset) for fit in self._factors]
-            index = first.design.select(new, offset=offset).index
+    def _selections(
+        self, offset: bool = True, random: Any = True, term: Any = None
+    ) -> list[Selection]:
+        """What each fit's part of a prediction includes."""
+        if term is not None:
+            if random is not True:
+                raise InputError(f"Give {option('term')} or {option('random')}, not both.")
+            return [Selection([self._only("terms").term_number(term)], False)]
+        if isinstance(random, bool | np.bool_):
+            if random:
+                return [Selection(None, True, offset)] * len(self._factors)
+            random = []
+        kept: list[list[int]] = [
+            [k for k, own in enumerate(fit.design.terms) if own.smooth] for fit in self._factors
+        ]
+        for name in random if isinstance(random, list | tuple | set) else [random]:
+            failures = []
+            for own, fit in zip(kept, self._factors, strict=True):
+                try:
+                    own.append(fit.term_number(name))
+                except InputError as error:  # a hurdle's other part may have it
+                    failures.append(error)
+            if len(failures) == len(kept):
+                raise failures[-1]
+        return [Selection(sorted(set(own)), True, offset) for own in kept]
+
+    def _only(self, what: str) -> Estimates:
+        if len(self._factors) > 1:
+            raise InputError(f"Each part of a hurdle model has {what} of its own. Use fit.parts.")
+        return self._factors[0]
+
+    def needs(self, *, offset: bool = True, random: Any = True, term: Any = None) -> list[str]:
+        """The columns that `predict` needs with these options."""
+        pairs = zip(self._factors, self._selections(offset, random, term), strict=True)
+        return list(dict.fromkeys(name for fit, own in pairs for name in fit.design.needs(own)))
+
+    def _at(self, new: Any, scale: str | None = None, **options: Any) -> Predictor:
+        chosen, first = self._selections(**options), self._factors[0]
+        index = self.data.index if new is None else first.design.select(new, chosen[0]).index
+        rows = [
+            fit.design.rows(self.data if new is None else new, own)
+            if new is not None or fit is not first or own.terms is not None
+            else fit.rows
+            if own.offset
+            else replace(fit.rows, offset=0 * fit.rows.offset)
+            for fit, own in zip(self._factors, chosen, strict=True)
+        ]
         return Predictor(
             self._factors, rows, index, self._transformation if scale == "original" else None
         )
@@ -183,6 +221,7 @@ class Result(ABC):
         term: str | int | None = None,
         conditional: bool = False,
         offset: bool = True,
+        random: Any = True,
         rng: Seed = 0,
     ) -> pd.DataFrame:
         """One row for each row of `new`, in order: estimate, se, lower, upper.
@@ -192,6 +231,7 @@ class Result(ABC):
         `interval="observation"` describes a new observation, not its mean. `exceed` adds the
         probability of being above that value. `term` gives one random term's contribution, on the
         link scale. `conditional` takes the estimates as known. `offset=False` gives rates.
+        `random=False` leaves out every random term but the smooths, and a list keeps those too.
         """
         one_of("interval", interval, ("mean", "observation"))
         threshold = None if exceed is None else number("exceed", exceed)
@@ -202,9 +242,13 @@ class Result(ABC):
             raise InputError(
                 "An observation, or original units, exist only for the whole response."
             )
-        at = self._at(new, offset, scale)
-        only = at.only("a link scale and terms") if linear else self.primary
-        moments = at.moments(None if term is None else only.term_number(term), not conditional)
+        if linear:
+            self._only("a link scale and terms")
+        at = self._at(new, scale, offset=offset, random=random, term=term)
+        of_mean = not (linear or observed) and self.primary.design.version > 1
+        moments = at.moments(
+            not conditional, "mean" if of_mean else "eta" if term is None else "part"
+        )
         self._show_doubts(at)
         if linear:
             return linear_table(at, moments[0], level, threshold, term is None)
@@ -219,17 +263,93 @@ class Result(ABC):
         level: float = 0.95,
         scale: str | None = None,
         offset: bool = True,
+        random: Any = True,
+        mean_of: str | Sequence[str] | None = None,
     ) -> pd.DataFrame:
         """The sum of the expected response over the rows of each group, such as an index by year.
 
         `weights` is a column or a number, such as each cell's area. The estimate is the posterior
         mean, so it needs no further bias correction. Groups become the index. `uninformed` is the
         share that comes from rows which the data hardly inform.
+
+        With `mean_of`, it is instead the mean of those columns, weighted by each row's part of the
+        total: for coordinates, the centre of gravity.
         """
-        at = self._at(new, offset, self._scale(scale, SCALES[:2], "the total is"))
+        scale = self._scale(scale, SCALES[:2], "the total is")
+        at, design = self._at(new, scale, offset=offset, random=random), self.primary.design
+        grouping = read_grouping(design, new, len(at.index), by, weights)
+        self._show_doubts(at)
+        if mean_of is None:
+            return total_table(at, grouping, level)
+        names = [mean_of] if isinstance(mean_of, str) else list(mean_of)
+        columns = {
+            name: read_grouping(design, new, len(at.index), None, name).amounts for name in names
+        }
+        return mean_table(at, grouping, columns, level, by is not None)
+
+    def effective_area(
+        self,
+        new: Any = None,
+        by: str | Sequence[str] | None = None,
+        *,
+        weights: str | float | None = None,
+        level: float = 0.95,
+        scale: str | None = None,
+        offset: bool = True,
+        rng: Seed = 0,
+    ) -> pd.DataFrame:
+        """The area that would hold each group's total at the density that the average individual
+        meets. `weights` are the cells' areas."""
+        at = self._at(new, self._scale(scale, SCALES[:2], "the density is"), offset=offset)
         grouping = read_grouping(self.primary.design, new, len(at.index), by, weights)
         self._show_doubts(at)
-        return total_table(at, grouping, level)
+        return area_table(at, grouping, level, generator_from(rng))
+
+    def effect(
+        self,
+        name: str,
+        *,
+        by: str | None = None,
+        at: Mapping[str, Any] | None = None,
+        values: Any = None,
+        scale: str | None = None,
+        level: float = 0.95,
+    ) -> pd.DataFrame:
+        """The mean response along one predictor: its `values`, then estimate, se, lower, upper.
+
+        The other predictors are `at` the given values, or at their medians or commonest levels.
+        Offsets and random terms are left out, but for smooths and terms along this predictor alone.
+        `by` gives a curve for each level of a column. If `name` is a smooth, such as "s(depth)",
+        the table is of its own contribution, on the link scale.
+        """
+        plan = plan_effect(self._factors, self.data, name, by, at, values)
+        if not plan.smooths:
+            table = self.predict(plan.rows, scale, level=level, offset=False, random=plan.terms)
+            return pd.concat([plan.rows[plan.shown], table], axis=1)
+        one_of("For a smooth, scale", scale or "link", ["link"])
+        fit = self._only("smooths")
+        rows = fit.design.rows(plan.rows, Selection(plan.smooths, False))
+        predictor = Predictor([fit], [rows], plan.rows.index)
+        table = linear_table(predictor, predictor.moments(of="part")[0], level, None, False)
+        return pd.concat([plan.rows[plan.shown], table], axis=1)
+
+    @abstractmethod
+    def _table(self, make: Callable[[Any], pd.DataFrame]) -> pd.DataFrame:
+        """A table of each of the result's fits, stacked."""
+
+    def coefficients(self, *, level: float = 0.95, ratios: bool = False) -> pd.DataFrame:
+        """`coef` with each coefficient's Wald test of zero: z and pvalue.
+
+        With `ratios`, they are rate ratios under the log link, and odds ratios under the logit.
+        """
+        return self._table(partial(coefficient_table, level=level, ratios=ratios))
+
+    def anova(self) -> pd.DataFrame:
+        """A Wald test of each fixed term, given all that do not contain it, and of each smooth.
+
+        A smooth's `edf` are its effective degrees of freedom: 1 for a straight line.
+        """
+        return self._table(anova_table)
 
     def draws(
         self,
@@ -238,10 +358,13 @@ class Result(ABC):
         *,
         scale: str = "response",
         offset: bool = True,
+        random: Any = True,
         rng: Seed = 0,
     ) -> Array:
         """Joint posterior draws of the mean response, or of eta, with shape (n, rows)."""
-        at = self._at(new, offset, self._scale(scale, SCALES, None))
+        if scale == "link":
+            self._only("a link scale")
+        at = self._at(new, self._scale(scale, SCALES, None), offset=offset, random=random)
         self._show_doubts(at)
         return at.draws(whole_number("n", n), scale, generator_from(rng))
 

@@ -5,14 +5,18 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 import pandas as pd
+from scipy.special import chdtrc
 
 from kronfit.spacetime.estimation.estimate import ABSORBED
+from kronfit.spacetime.formula.bases import Covariates
 from kronfit.spacetime.results.estimates import Estimates
 from kronfit.spacetime.results.findings import Checks
+from kronfit.spacetime.results.wald import coefficient_table, smooth_test
 from kronfit.text import listed
 
 METHODS = {"laplace": ", Laplace approximation", "ep": ", expectation propagation (EP)"}
-HEADER = ("estimate", "se", "lower", "upper")
+HEADER = ("estimate", "se", "lower", "upper", "pvalue")
+WIDTH, LONGEST_NAME = 100, 38
 
 
 class Text(str):
@@ -36,25 +40,31 @@ def summarise(fit: Estimates, params: pd.DataFrame, checks: Checks) -> Text:
     summed = model.job.summed
     error = f" (Monte Carlo error {noise:.2g})" if noise else ""
     lines = [
-        fit.formula,
-        f"Family {fit.family.name}, {fit.family.link} link; {how_fitted(fit)}",
+        textwrap.fill(fit.formula, WIDTH, subsequent_indent="  ", break_on_hyphens=False),
+        filled(f"Family {fit.family.name}, {fit.family.link} link; {how_fitted(fit)}"),
         f"{model.n:,} rows; solver {fit.solver}"
         + (f", with each cell given {summed.count} neighbours" if summed else ""),
         f"Log-likelihood {loglik:.3f}{error}; AIC {2 * (fit.n_estimated - loglik):.1f}",
     ]
     names = [*fit.design.columns, *params["parameter"], "Coefficients"]
-    width = max(map(len, names)) + 2
+    width, tests = min(max(map(len, names)), LONGEST_NAME) + 2, coefficient_table(fit, 0.95, False)
     lines += ["", "Coefficients".ljust(width) + "".join(f"{name:>12}" for name in HEADER)]
     lines += [
-        _row(str(name), values, width, "fixed" if math.isfinite(values[0]) else "see below")
-        for name, *values in fit.coef.itertuples()
+        _row(str(name), [*values, p], width, "fixed" if math.isfinite(values[0]) else "see below")
+        for name, *values, _, p in tests.itertuples()
     ]
     owner = None
     for slot, (_, term, name, *values) in enumerate(params.itertuples()):
         if term != owner:
-            lines += ["", owner := term]
-            lines += [f"  ({phrase})" for phrase in _described(fit, term)]
+            lines += ["", filled(owner := term)]
+            lines += [filled(f"  ({phrase})") for phrase in _described(fit, term)]
         why_not = "fixed" if slot in model.parameters.held else "see below"
+        if (
+            why_not != "fixed"
+            and term in fit.terms
+            and fit.design.terms[fit.terms.index(term)].smooth
+        ):
+            why_not = "as smooth as can be"
         if (
             why_not == "fixed"
             and name == "dispersion"
@@ -69,23 +79,38 @@ def summarise(fit: Estimates, params: pd.DataFrame, checks: Checks) -> Text:
 def wrapped(notes: Sequence[str], checks: Checks) -> list[str]:
     """The notes, and then the findings that fail."""
     failed = [f"CHECK {finding.name}: {finding.message}" for finding in checks.failures]
-    return [textwrap.fill(note, 100, subsequent_indent="  ") for note in (*notes, *failed)]
+    return [filled(note) for note in (*notes, *failed)]
+
+
+def filled(text: str) -> str:
+    return textwrap.fill(text, WIDTH, subsequent_indent="  ")
 
 
 def _row(name: str, values: Sequence[float], width: int, why_not: str) -> str:
     shown = values[:1] if math.isnan(values[1]) else values
-    text = f"  {name}".ljust(width) + "".join(f"{value:>12.5g}" for value in shown)
+    text = f"  {name}".ljust(width)
+    if len(text) > width:  # its figures go on the next line
+        text = f"{filled(text)}\n{' ' * width}"
+    text += "".join(f"{value:>12.{5 if j < 4 else 2}g}" for j, value in enumerate(shown))
     return text + f"  ({why_not})" * (len(shown) == 1)
 
 
 def _described(fit: Estimates, label: str) -> Iterator[str]:
     if label not in fit.terms:
+        for name, text in fit.design.formulas.items():
+            yield f"the {'logit' if name == 'zero' else 'log'} of {name} follows {text}"
         return
     k = fit.terms.index(label)
     axes, field = fit.design.terms[k].axes, fit.model.grids[k].at(fit.theta)
-    sizes = " by ".join(
-        f"{len(p):,} of {a.name}" for a, p in zip(axes, fit.rows.terms[k].points, strict=True)
-    )
+    if fit.design.terms[k].smooth:
+        test = smooth_test(fit, k)
+        pvalue = chdtrc(test.df, test.chisq)
+        yield f"{test.edf:.2f} effective degrees of freedom; pvalue {pvalue:.2g}"
+        return
+    own = zip(axes, fit.rows.terms[k].points, strict=True)
+    sizes = " by ".join(f"{len(p):,} of {a.name}" for a, p in own if not isinstance(a, Covariates))
+    for (_, parameter), name in fit.design.terms[k].ties.items():
+        yield f'its {parameter} is the shared "{name}"'
     knots = fit.model.knots.get(label)
     yield sizes + (f"; approximated on {len(knots):,} knots" if knots is not None else "")
     for d, factor in zip(field.grid.dimensions, field.factors, strict=True):

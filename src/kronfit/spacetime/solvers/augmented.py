@@ -6,6 +6,7 @@ identity, but with -1 for a term that is taken away. REML is the same with the f
 columns, and no S in C.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -66,11 +67,13 @@ class Augmented(Solver):
 
     def __init__(self, main: Solver, added: Sequence[Grid], taken: Sequence[Grid] = ()) -> None:
         self.main, self.small, self.grids = main, [*added, *taken], [*main.grids, *added, *taken]
-        self.name, self.exact = main.name, main.exact
+        self.name, self.exact = main.name if main.grids else "lowrank", main.exact
         self.can_be_rough = main.can_be_rough and not taken  # or too many digits would cancel
         self._signs = [1] * len(added) + [-1] * len(taken)
         matrices = [grid.projection.matrix for grid in self.small]
-        self.columns = Columns(sparse.csr_array(sparse.hstack(matrices)))
+        matrix = sparse.csr_array(sparse.hstack(matrices))
+        full = 8 * matrix.nnz > math.prod(matrix.shape) and not all(g.direct for g in self.small)
+        self.columns = Columns(matrix.T.toarray("C") if full else matrix)
         self.order = max(main.order, sum(grid.size for grid in self.small))
 
     @staticmethod
@@ -173,7 +176,7 @@ class SmallTerms(LowRank):
         variance = variance + np.sum([prior_variance(*pair) for pair in small], axis=0)
         response = self._unexplained.expand(np.eye(len(information))) * self.weights
         for part in blocks(len(variance), len(response) / 2):
-            through = np.sum([extend(f, t.take(part)).cross(response) for f, t in main], axis=0)
+            through = sum(extend(f, t.take(part)).cross(response) for f, t in main)
             own = np.hstack([cross_grid(f, t.take(part)) for f, t in small]).T
             total = through + matmul(information, own)
             variance[part] -= (own * (through + total)).sum(axis=0)

@@ -11,11 +11,14 @@ from scipy.sparse.linalg import splu
 
 from kronfit.arrays import Array
 from kronfit.kernels.base import Values
+from kronfit.kernels.basis import BasisFactor
 from kronfit.kernels.factor import Factor
 from kronfit.linalg.blas import inner, outer
 from kronfit.spacetime.fields.grid import Dimension, Field, Grid, Projection, projection_of
 from kronfit.spacetime.fields.targets import Target, prior_variance
 from kronfit.spacetime.solvers.precision import Bridge, tridiagonal
+
+MOST_DENSE = 60
 
 
 class Precision(NamedTuple):
@@ -23,6 +26,11 @@ class Precision(NamedTuple):
 
     entries: Array
     logdet: float
+
+
+def _small(factor: Factor) -> bool:
+    """Whether it is a covariance of a few levels or effects, whose whole inverse can serve."""
+    return factor.kernel.domain == "labels" and factor.chain is None and factor.size <= MOST_DENSE
 
 
 class SparseAxis:
@@ -36,6 +44,8 @@ class SparseAxis:
         if found := factor.kernel.sparse_basis(factor.points):
             self.basis, self._fixed = map(sparse.csr_array, found)
             links = self._fixed
+        elif _small(factor):
+            links = sparse.csr_array(np.ones((factor.size,) * 2))
         elif factor.chain is None:
             links = reduce(np.add, (abs(factor.precision(name)) for name in (None, *factor.values)))
         else:
@@ -47,6 +57,8 @@ class SparseAxis:
 
     @staticmethod
     def suits(d: Dimension) -> bool:
+        if _small(d.factor):
+            return True
         forms = d.factor.chain, d.factor.precision(), d.factor.kernel.sparse_basis(d.factor.points)
         return d.loadings is None and any(form is not None for form in forms)
 
@@ -68,6 +80,10 @@ class SparseAxis:
                 np.where(i == j, now[i], across[np.maximum(i, j)]),
                 -np.log(chain[1]).sum(),
             )
+        elif _small(factor):
+            matrix = factor.matrix + 1e-30j * factor.derivative(name) if name else factor.matrix
+            sign, size = np.linalg.slogdet(matrix)
+            entries, logdet = np.linalg.inv(matrix)[i, j], -size - np.log(sign)
         else:
             matrix = factor.precision() if self._fixed is None else self._fixed
             matrix = matrix + 1e-30j * factor.precision(name) if name else matrix
@@ -81,6 +97,8 @@ class SparseAxis:
 
     def kriged(self, factor: Factor, points: Array) -> tuple[Any, Array | None]:
         """New points' weights on the nodes, and the variance that those leave, if any."""
+        if isinstance(factor, BasisFactor):
+            return factor.loadings(points), None
         rows, position = np.arange(len(points)), factor.locate(points)
         shape, left = (len(points), factor.size), None
         if position.min() >= 0:
@@ -94,7 +112,7 @@ class SparseAxis:
             left = factor.variance(points) - bridge.explained
         else:
             dense, explained = factor.interpolate(points, lambda: factor.cross(points))
-            dense = dense @ self.basis
+            dense = dense if self.basis is None else dense @ self.basis
             return sparse.csr_array(dense * (np.abs(dense) > 1e-9)), factor.variance(
                 points
             ) - explained
@@ -106,7 +124,8 @@ class SparseTerm:
 
     def __init__(self, grid: Grid) -> None:
         self.axes = [SparseAxis(d.factor) for d in grid.dimensions]
-        bases = [axis.basis for axis in self.axes]
+        pairs = zip(self.axes, grid.dimensions, strict=True)
+        bases = [d.loadings if axis.basis is None else axis.basis for axis, d in pairs]
         self.grid, self._dimensions = grid, grid.dimensions
         self.projection = self._map([d.index for d in grid.dimensions], bases, grid.multiplier)
         self.size = self.projection.size

@@ -17,6 +17,7 @@ from kronfit.spacetime.fields.neighbours import SummedGrid
 from kronfit.spacetime.solvers.augmented import Augmented, NoField
 from kronfit.spacetime.solvers.axes import SparseAxis
 from kronfit.spacetime.solvers.base import Cost, Solver, seconds
+from kronfit.spacetime.solvers.blocks import MOST_EFFECTS, Blocks
 from kronfit.spacetime.solvers.dense import Dense, ordered_cells
 from kronfit.spacetime.solvers.iterative import Iterative
 from kronfit.spacetime.solvers.markov import Markov
@@ -26,19 +27,32 @@ from kronfit.spacetime.solvers.sparse_iterative import SparseIterative
 from kronfit.spacetime.solvers.spectral import Spectral, product_scales
 from kronfit.text import option
 
-SOLVERS = ("auto", "spectral", "markov", "sparse", "dense", "iterative", "sparse-iterative")
+SOLVERS = (
+    "auto",
+    "spectral",
+    "markov",
+    "blocks",
+    "lowrank",
+    "sparse",
+    "dense",
+    "iterative",
+    "sparse-iterative",
+)
 AFFORDABLE = 10.0  # predicted seconds for one evaluation; a fit takes 15 to 25
 #: Scattered terms are conditioned on neighbours where exact takes more than so many seconds, and so
 #: many times as long.
 EXACT_UNTIL, EXACT_WITHIN = 2.0, 2.0
 #: Their cells, beyond which no factorisation is planned: in the end, and before.
 MOST_FACTORED = 10_000, 5000
+MOST_COLUMNS = 5000
 SMALL = 100  # cells, up to which a term beside those is best solved for exactly
 
 _NEEDS = {
     "spectral": "a Gaussian response with the same number of rows in every cell of the grid",
     "sparse": "a largest term on coordinates, or one whose factors are all areal, Markov or iid",
     "sparse-iterative": "a largest term on coordinates, with no knots",
+    "blocks": "terms that all have iid() of the same groups, with few effects in each",
+    "lowrank": "a smooth, beside terms of a few thousand cells at most",
     "dense": "a model without knots",
 }
 
@@ -80,6 +94,7 @@ class Job(NamedTuple):
             ),
             *self._structured(),
             *self._uncentred(),
+            *self._low_rank(),
         ]
         # Finding the distinct cells takes a sort, which is not worth it where they are many.
         hopeless = rows > 1e5 and max(g.size for g in grids) > 1e5
@@ -93,6 +108,15 @@ class Job(NamedTuple):
         if wanted == "sparse" or (wanted == "auto" and quickest > planning):
             found += self._sparse(wanted)
         return found
+
+    def _low_rank(self) -> Iterator[Candidate]:
+        """Every term as further columns."""
+        width = sum(grid.size for grid in self.grids)
+        if width <= MOST_COLUMNS and not all(grid.direct for grid in self.grids):
+            rows = self.grids[0].rows
+            time = seconds(width**2 * (6.0 * rows + 10 * width), 10.0 * rows * width, 300)
+            cost = Cost(time, 48.0 * width * (rows + width))
+            yield Candidate("lowrank", cost, partial(Augmented, NoField(), self.grids))
 
     def _uncentred(self) -> Iterator[Candidate]:
         """The same with the centred walks made Markov, but for those that are small terms."""
@@ -156,7 +180,12 @@ class Job(NamedTuple):
             separable = [grid for grid, led in partners.items() if led.section > 1]
             for stacked in dict.fromkeys([(), tuple(separable), tuple(partners)]):
                 states = [main, *(partners[grid] for grid in stacked)]
-                yield candidate(Markov, (states,), states, [g for g in others if g not in stacked])
+                rest = [grid for grid in others if grid not in stacked]
+                yield candidate(Markov, (states,), states, rest)
+                effects = sum(grid.section for grid in states)
+                apart = all(grid.dimensions[0].factor.kernel.independent for grid in states)
+                if apart and 1 < effects <= MOST_EFFECTS:
+                    yield candidate(Blocks, (states,), states, rest)
 
 
 def _aligned(grid: Grid, main: Grid) -> Grid | None:
