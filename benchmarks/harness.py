@@ -51,6 +51,14 @@ def peer(script, *arguments):
     return result | {"seconds": result["seconds_fit"] + result["seconds_se"]}
 
 
+def in_r(code):
+    """The value of some R code, which runs in the scratch folder."""
+    value = f"jsonlite::toJSON({{ {code} }}, digits = 10, auto_unbox = TRUE)"
+    (SCRATCH / "job.R").write_text(f'writeLines({value}, "out.json")')
+    subprocess.run([SHARED / "peers/r", "job.R"], cwd=SCRATCH, check=True, capture_output=True)
+    return json.loads((SCRATCH / "out.json").read_text())
+
+
 def tmb_poisson(sites, times):
     train, _ = simulated("poisson", sites, times)
     return peer("tmb", "--data", train, "--family", "poisson")

@@ -183,9 +183,9 @@ def test_own_kernel():
     [
         ("y ~ x^2", r"I\(x\^2\)"),
         ("y ~ (x + 1)^2", r"I\("),
-        ("y ~ (x | g)", r"x:iid\(g\)"),
-        ("y ~ (1 + x | g)", r"x:iid\(g\)"),
-        ("y ~ s(z)", r"ns\(z, df=4\).*matern\(z"),
+        ("y ~ (0 | g)", r"as in \(1 \+ x \| g\)"),
+        ("y ~ (ar1(x) | g)", "cannot be read"),
+        ("y ~ te(x, z)", r"s\(x, y\).*matern\(x\)"),
         ("cbind(y, t) ~ x", "trials="),
         ("y ~ ar1(t) + ar1( t )", "name="),
         ("y ~ iid(a):ar1(t) + ar1(t):iid(a)", "twice"),

@@ -52,8 +52,8 @@ def test_faulty_unpenalised_columns_are_refused(data):
 
     with pytest.raises(kf.InputError, match=r"'slope' of short\(x\) must have one"):
         build_design("y ~ short(x)", data, objects={"short": Short})
-    with pytest.raises(kf.InputError, match=r"collinear: 'trend\(x\)\[slope\]'"):
-        build_design("y ~ x + trend(x)", data, objects={"trend": Trend})
+    spanned = build_design("y ~ x + trend(x)", data, objects={"trend": Trend})[0]
+    assert spanned.columns == ("Intercept", "x")
     with pytest.raises(kf.InputError, match="Two kernels"):
         build_design("y ~ trend(x):trend(z)", data, objects={"trend": Trend})
 

@@ -10,7 +10,7 @@ import kronfit as kf
 from kronfit.data.labels import find_labels
 from kronfit.data.table import DataNote
 from kronfit.errors import InputError
-from kronfit.spacetime.formula.design import build_design
+from kronfit.spacetime.formula.design import Selection, build_design
 
 
 @pytest.fixture
@@ -187,9 +187,9 @@ def test_true_collinearity_is_still_refused(data, right):
 
 def test_rows_without_the_offset(data):
     design, rows = build_design("y ~ z + offset(log(e) + z)", data)
-    new = design.rows(data[["z"]], offset=False)
+    new = design.rows(data[["z"]], Selection(offset=False))
     assert not new.offset.any() and (new.X == rows.X).all()
-    assert list(design.select(data, offset=False)) == ["z"]
+    assert list(design.select(data, Selection(offset=False))) == ["z"]
     with pytest.raises(InputError, match="no column 'e'"):
         design.rows(data[["z"]])
 

@@ -29,6 +29,23 @@ class Inflated:
         return (1 - self.zero) * (self.counts.var() + self.counts.mean() ** 2) - self.mean() ** 2
 
 
+class Truncated:
+    def __init__(self, counts):
+        self.counts, self.above = counts, counts.sf(0)
+
+    def logpmf(self, y):
+        return self.counts.logpmf(y) - np.log(self.above)
+
+    def cdf(self, y):
+        return 1 - self.counts.sf(np.maximum(y, 0)) / self.above
+
+    def mean(self):
+        return self.counts.mean() / self.above
+
+    def var(self):
+        return (self.counts.var() + self.counts.mean() ** 2) / self.above - self.mean() ** 2
+
+
 class Compound:
     """The Tweedie law as a plain Poisson mixture of gammas."""
 
@@ -67,6 +84,8 @@ TABLE = {
     "zipoisson": ({"zero": 0.3}, lambda m, n: Inflated(stats.poisson(m), 0.3)),
     "zinbinom2": ({"dispersion": 9.0, "zero": 0.3}, lambda m, n: Inflated(nbinom(m, 9.0), 0.3)),
     "zinbinom1": ({"dispersion": 0.4, "zero": 0.3}, lambda m, n: Inflated(nbinom(m, m / 0.4), 0.3)),
+    "truncated_poisson": ({}, lambda m, n: Truncated(stats.poisson(m))),
+    "truncated_nbinom2": ({"dispersion": 1.7}, lambda m, n: Truncated(nbinom(m, 1.7))),
     "binomial": ({}, lambda m, n: stats.binom(n, m)),
     "betabinomial": ({"dispersion": 5.0}, lambda m, n: stats.betabinom(n, 5 * m, 5 * (1 - m))),
     "beta": ({"dispersion": 12.0}, lambda m, n: stats.beta(12 * m, 12 * (1 - m))),
@@ -78,7 +97,7 @@ TABLE = {
 
 def links_of(name):
     family = get_family(name)
-    return getattr(family, "counts", family).links
+    return ("log",) if "truncated" in name else getattr(family, "counts", family).links
 
 
 class Case:
@@ -123,6 +142,30 @@ def test_density_and_moments(case):
     expected = law.logpmf(case.y) if family.discrete else law.logpdf(case.y)
     close(family.log_density(case.response, case.eta, case.values), expected, 1e-11)
     close(family.mean(case.eta, case.values) * case.response.size, law.mean(), 1e-10)
+
+
+def test_each_row_may_have_its_own_parameters(case):
+    family, response, eta, odd = case.family, case.response, case.eta, np.arange(60) % 2 == 1
+    other = {
+        name: value * (1 if name in ("power", "df") else 1.7) for name, value in case.values.items()
+    }
+    mixed = {k: v if v == other[k] else np.where(odd, other[k], v) for k, v in case.values.items()}
+
+    def everything(values):
+        sensitivities = family.sensitivities(response, eta, values).values()
+        averages = (
+            f(eta, 0 * eta + 1e-4, values) for f in (family.expected, family.expected_slope)
+        )
+        parts = (
+            case.curve(eta, values),
+            *sensitivities,
+            family.cdf(response, eta, values),
+            *averages,
+        )
+        return np.vstack([*parts, family.information(response, eta, values)])
+
+    close(everything(mixed), np.where(odd, everything(other), everything(case.values)), 1e-10)
+    assert family.sample(np.tile(eta, (3, 1)), mixed, case.trials, case.rng).shape == (3, 60)
 
 
 def test_distribution_function(case):

@@ -67,6 +67,25 @@ MAPPED = ["hats(z):ar1(time)", f"{SPACE_TIME} + z:hats(time):iid(kind)"]
 CASES += [(terms, "poisson", solver) for terms in MAPPED for solver in ("markov", "dense")]
 CASES += [(TERMS[-1], "student", "markov")]
 CASES += [(terms, "nbinom2", "markov") for terms in KNOTTED]
+SLOPES = ["(1 + z | site)", "(z + w || site) + iid(g)", "(0 + kind | site) + s(z, k=5)"]
+CASES += [
+    (terms, "poisson", solver) for terms in SLOPES for solver in ("blocks", "sparse", "dense")
+]
+CASES += [("(1 + z | site) + (1 + w | g)", "nbinom2", solver) for solver in ("sparse", "markov")]
+CASES += [("iid(site):unstructured(kind)", "student", "blocks")]
+SMOOTHS = ["s(w) + s(x, y, k=6) + iid(g)", "s(w, k=4, by=kind) + s(time, period=7, k=4, by=z)"]
+CASES += [(terms, "poisson", solver) for terms in SMOOTHS for solver in ("lowrank", "dense")]
+OTHERS = [
+    f"{SPACE_TIME} + s(w)",
+    "icar(site):rw2(time) + rw2(time)",
+    "leroux(site):factors(kind, rank=1):ar1(time)",
+]
+OTHERS += [
+    'matern(x, y, range="r", variance="v") + matern(x, y, range="r", variance="v"):iid(time)'
+]
+CASES += [(terms, "poisson", solver) for terms in OTHERS for solver in ("markov", "dense")]
+CASES += [(terms, "poisson", "sparse") for terms in OTHERS[1:3]]
+CASES += [(terms, "poisson", "neighbours") for terms in OTHERS[::3]]
 SCATTERED = [*TERMS[1:5], *TERMS[11:13], *TERMS[14:17], f"{SPACE_TIME} + icar(site):rw1(time)"]
 SCATTERED += [f"matern(x, y) + z:{SPACE_TIME} + matern(x, y):iid(time):cs(kind)"]
 CASES += [(terms, "poisson", "neighbours") for terms in SCATTERED]
@@ -107,7 +126,7 @@ def coded_new(data, model):
 
 
 def test_the_table_has_every_kernel():
-    assert all(any(f"{name}(" in terms for terms in TERMS) for name in KERNELS)
+    assert all(any(f"{name}(" in terms for terms, *_ in CASES) for name in KERNELS)
 
 
 @pytest.mark.parametrize(("terms", "family", "solver"), CASES)
@@ -178,7 +197,8 @@ def test_the_iterative_solvers_are_within_their_monte_carlo_error(terms, family,
     assert abs(point.value - exact.value) < 4 * point.error + 1e-4
     assert point.error < (1.2 if model.job.summed else 0.5)  # that has a quarter of the probes
     np.testing.assert_allclose(point.eta, exact.eta, atol=1e-3)
-    assert np.abs(point.gradient - exact.gradient).max() < 0.6
+    allowed = 0.5 * np.sqrt(exact.curvature.diagonal()) if model.job.summed else 0.6
+    assert (np.abs(point.gradient - exact.gradient) < allowed).all()
     new = coded_new(data, model)
     mode, covariance = Oracle(model, x).posterior(new)
     found = fit_at(model, x).latent.moments(new)

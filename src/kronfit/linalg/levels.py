@@ -26,7 +26,7 @@ def depths(neighbours: Array) -> Array:
     return depth[:-1]
 
 
-class Levels:
+class Schedule:
     """Where B has entries: row i in the columns `neighbours[i]`, but for those that are -1.
 
     The variables should come in order of their `depths`.
@@ -40,7 +40,11 @@ class Levels:
             cuts.append(int(np.searchsorted(latest, cuts[-1])))
         self.spans = [slice(*pair) for pair in pairwise(cuts)]
         starts = np.r_[0, np.cumsum(present.sum(axis=1))].astype(np.int32)
-        entries = np.flatnonzero(present), neighbours[present].astype(np.int32), starts
+        entries = (
+            np.flatnonzero(present).astype(np.int32),
+            neighbours[present].astype(np.int32),
+            starts,
+        )
         #: For B and B': each entry's position in an array that is shaped like `neighbours`.
         self._positions = [sparse.csr_array(entries, shape=(self.size,) * 2)]
         self._positions.append(self._positions[0].T.tocsr())
@@ -53,7 +57,7 @@ class Levels:
 class Triangle:
     """I - B, where B has these `values`."""
 
-    def __init__(self, levels: Levels, values: Array) -> None:
+    def __init__(self, levels: Schedule, values: Array) -> None:
         self._down = list(_strips(levels.matrix(values), levels.spans))
         self.up = list(_strips(levels.matrix(values, True), levels.spans[::-1]))
 

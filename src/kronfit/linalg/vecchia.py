@@ -9,6 +9,7 @@ from kronfit.arrays import Array
 from kronfit.linalg.cores import workers_for
 
 JITTER = 1e-8  # of the variance, without which neighbours under a smooth kernel are collinear
+MERGED_AT_ONCE = 4096
 NOISE = 5e-4  # of the variance: detail finer than this plays no part in choosing neighbours
 
 
@@ -16,12 +17,12 @@ def nearest(among: Array, points: Array, count: int) -> Array:
     """For each point, its nearest `among` the others; -1 where there are too few."""
     tree = KDTree(among, balanced_tree=False)
     found = tree.query(points, count, workers=workers_for(len(points) / 8))[1]
-    return np.where(found < len(among), found, -1).reshape(len(points), count)
+    return np.where(found < len(among), found, -1).astype(np.int32).reshape(len(points), count)
 
 
 def earlier_neighbours(points: Array, count: int) -> Array:
     """For each point, about its nearest among those before it, or -1."""
-    found, start = [np.zeros((0, count), int)], 0
+    found, start = [np.zeros((0, count), np.int32)], 0
     while start < len(points):
         stop = min(max(start * 5 // 4, 4 * count), len(points))
         wanted = count * 5 // 4 + 2 if start >= 4 * count else max(stop, count)
@@ -37,6 +38,9 @@ def _first_present(lists: Array, count: int) -> Array:
 
 def merged(rankings: Sequence[Array], count: int) -> Array:
     """For each row, the first `count` distinct entries when the rankings take turns."""
+    if len(rankings[0]) > MERGED_AT_ONCE:
+        halves = zip(*(np.array_split(own, 2) for own in rankings), strict=True)
+        return np.vstack([merged(half, count) for half in halves])
     lists = np.stack(rankings, axis=2).reshape(len(rankings[0]), -1)
     order = np.argsort(lists, axis=1, stable=True)
     ascending = np.take_along_axis(lists, order, 1)

@@ -22,7 +22,7 @@ from kronfit.spacetime.estimation.restarts import best_optimum
 from kronfit.spacetime.fields.neighbours import SummedGrid, choose_neighbours
 from kronfit.spacetime.solvers.choose import choose
 
-COUNTS = 32, 56, 96
+COUNTS = 32, 56, 88
 #: The standard errors by which the next count may move an estimate: for the count before to stand,
 #: and for itself to.
 UNMOVED, LITTLE_MOVED = 0.15, 0.35

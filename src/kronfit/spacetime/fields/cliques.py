@@ -10,7 +10,7 @@ from scipy.spatial import KDTree
 from kronfit.arrays import Array
 from kronfit.linalg.cores import in_parallel, workers_for
 from kronfit.linalg.vecchia import JITTER, conditionals
-from kronfit.spacetime.fields.summed import CellCovariance
+from kronfit.spacetime.fields.summed import SumCovariance
 
 ENTRIES = 1 << 18  # of the cliques' matrices in one chunk
 MOST_KEPT = 1200  # chunks, beyond which their pairs are found afresh each time to save memory
@@ -23,7 +23,7 @@ class Regressions(NamedTuple):
     left: Array
 
 
-class Slopes(NamedTuple):
+class Linearised(NamedTuple):
     """The regressions, and their derivatives by slot."""
 
     value: Regressions
@@ -55,7 +55,9 @@ class Cliques:
 
     def __init__(self, neighbours: Array, own: Array, places: Array) -> None:
         self.neighbours, self._present = neighbours, neighbours >= 0
-        self._members = np.c_[np.where(self._present, neighbours, own[:, None]), own]
+        self._members = np.c_[np.where(self._present, neighbours, own[:, None]), own].astype(
+            np.int32
+        )
         order = KDTree(places[own]).indices if len(own) else own
         self._parts = np.array_split(
             order, self._members.size * self._members.shape[1] // ENTRIES + 1
@@ -87,16 +89,18 @@ class Cliques:
         return (self._chunk(k, True) for k in range(len(self._parts)))
 
     def regress(
-        self, covariance: CellCovariance, slopes: bool = True, once: bool = False
-    ) -> Slopes:
-        """If it is done only `once`, nothing is kept, and derivatives are in single precision."""
+        self, covariance: SumCovariance, slopes: bool = True, once: bool = False
+    ) -> Linearised:
+        """If it is done only `once`, or is very large, nothing is kept, and derivatives are in
+        single precision."""
+        once = once or len(self._parts) > MOST_KEPT
         slots, (n, m) = covariance.slots * slopes, self.neighbours.shape
         coefficients, left = np.empty((n, m)), np.empty(n)
         by_coefficients = np.empty((len(slots), n, m), np.float32 if once else float)
         by_left, floor = np.empty((len(slots), n)), 1e-8 * covariance.variances.mean() + 1e-200
 
         def fill(k: int) -> None:
-            own, pairs, pair = self._chunk(k, not once and len(self._parts) <= MOST_KEPT)
+            own, pairs, pair = self._chunk(k, not once)
             entries, moved = covariance.between(pairs[0].astype(int), pairs[1].astype(int), slopes)
             matrices, present = entries.take(pair), self._present[own]
             size = covariance.variances[self._members[own]].max(axis=1) + floor
@@ -123,4 +127,4 @@ class Cliques:
 
         in_parallel(fill, range(len(self._parts) * (n > 0)), self._workers)
         by_slot = dict(zip(slots, map(Regressions, by_coefficients, by_left), strict=True))
-        return Slopes(Regressions(coefficients, left), by_slot)
+        return Linearised(Regressions(coefficients, left), by_slot)

@@ -16,9 +16,9 @@ from scipy.sparse.linalg import spsolve_triangular
 from kronfit.arrays import Array
 from kronfit.limits import require_memory
 from kronfit.linalg.vecchia import earlier_neighbours, nearest
-from kronfit.spacetime.fields.cliques import Cliques, Slopes
+from kronfit.spacetime.fields.cliques import Cliques, Linearised
 from kronfit.spacetime.fields.neighbours import SummedField, candidates
-from kronfit.spacetime.fields.summed import CellCovariance
+from kronfit.spacetime.fields.summed import SumCovariance
 from kronfit.spacetime.fields.targets import Target
 
 #: Neighbours: of the whole sum; of some of its terms, which are harder to tell from the others;
@@ -47,10 +47,10 @@ class Kriging:
             )
         self._cliques = Cliques(self.neighbours, own, embeddings[0])
         self._columns = n + self.size * (fitted is not None)
-        self._slopes: dict[SummedField, Slopes] = {}
+        self._slopes: dict[SummedField, Linearised] = {}
 
-    def _covariance(self, field: SummedField) -> CellCovariance:
-        return CellCovariance(field.fields, field.grid.cells, self._targets)
+    def _covariance(self, field: SummedField) -> SumCovariance:
+        return SumCovariance(field.fields, field.grid.cells, self._targets)
 
     def at(self, field: SummedField, slopes: bool = True) -> tuple[sparse.csr_array, Array]:
         """The coefficients, with a column for each possible neighbour, and the variances left."""
@@ -69,7 +69,7 @@ class NeighbourTarget:
     def __init__(self, field: SummedField, targets: Sequence[Target]) -> None:
         self._field, self._fitted = field, field.grid.size
         n, used = self._fitted, [target.multiplier.any() for target in targets]
-        first, code = CellCovariance(field.fields, field.grid.cells, targets).distinct()
+        first, code = SumCovariance(field.fields, field.grid.cells, targets).distinct()
         new = first >= n
         #: Each row's place among the fitted cells followed by the distinct new ones.
         self.cell = np.where(new, n + np.cumsum(new) - 1, first)[code[n:]]

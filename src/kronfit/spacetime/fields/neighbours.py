@@ -13,14 +13,14 @@ import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.linalg.blas import inner, transposed
-from kronfit.linalg.levels import Levels, Triangle, depths
+from kronfit.linalg.levels import Schedule, Triangle, depths
 from kronfit.linalg.vecchia import earlier_neighbours, merged
-from kronfit.spacetime.fields.cliques import Cliques, Regressions, Slopes
+from kronfit.spacetime.fields.cliques import Cliques, Linearised, Regressions
 from kronfit.spacetime.fields.grid import Field, Grid, Projection, distinct_cells
-from kronfit.spacetime.fields.summed import CellCovariance
+from kronfit.spacetime.fields.summed import SumCovariance
 from kronfit.spacetime.fields.targets import Target
 
-SPARE = 24  # candidates, beyond the number of neighbours
+POOL = 3.5  # candidates for each neighbour
 
 
 def at_rows(grid: Grid, rows: Array) -> Target:
@@ -33,7 +33,7 @@ def at_rows(grid: Grid, rows: Array) -> Target:
 
 def candidates(embeddings: Sequence[Array], count: int, search: Any) -> Array:
     """The nearest in all the embeddings together. `search` gives so many in one of them."""
-    each = count if len(embeddings) == 1 else -(-3 * count // 4)
+    each = count if len(embeddings) == 1 else (count * 3 + 4) // 5
     return merged([search(points, each) for points in embeddings], count)
 
 
@@ -42,11 +42,11 @@ def choose_neighbours(grids: Sequence[Grid], theta: Array, count: int) -> Array:
     its own. They are the most informative at these parameters."""
     first = distinct_cells(grids, grids[0].rows)[0]
     rows, count = np.random.default_rng(0).permutation(first), max(min(count, len(first) - 1), 1)
-    covariance = CellCovariance([g.at(theta) for g in grids], [at_rows(g, rows) for g in grids])
-    near = candidates(covariance.embeddings(), count + SPARE, earlier_neighbours)
+    covariance = SumCovariance([g.at(theta) for g in grids], [at_rows(g, rows) for g in grids])
+    near = candidates(covariance.embeddings(), int(POOL * count), earlier_neighbours)
     chosen = covariance.informative(np.arange(len(rows)), near, count)
     order = np.argsort(depths(chosen), stable=True)
-    return np.r_[rows, -1][np.c_[chosen, np.arange(len(rows))][order]].astype(np.int32)
+    return np.r_[rows, -1].astype(np.int32)[np.c_[chosen, np.arange(len(rows))][order]]
 
 
 class SummedGrid:
@@ -59,13 +59,16 @@ class SummedGrid:
         self.scale_slots, self.shape_slots = list[int](), self.slots
         cell = distinct_cells(grids, self.rows)[1]
         own = cell[lines[:, -1]]
-        place = np.r_[np.argsort(own)[cell], -1]
+        place = np.r_[np.argsort(own)[cell], -1].astype(np.int32)
         self.neighbours = place[lines[:, :-1]]
         in_order = (self.neighbours < np.arange(self.size)[:, None]).all()
         if not (in_order and np.array_equal(np.sort(own), np.arange(cell.max() + 1))):
             raise ValueError("the neighbours are not those of these rows")
-        self.projection = Projection(place[None, :-1], None, self.size)
-        self.cells, self.levels = [at_rows(g, lines[:, -1]) for g in grids], Levels(self.neighbours)
+        self.projection = Projection(place[None, :-1].astype(int), None, self.size)
+        self.cells, self.schedule = (
+            [at_rows(g, lines[:, -1]) for g in grids],
+            Schedule(self.neighbours),
+        )
         self._last = SummedField(self, [grid.at(theta) for grid in grids])
         places = self._last.covariance.embeddings()[0]
         self.cliques = Cliques(self.neighbours, np.arange(self.size), places)
@@ -87,7 +90,8 @@ class SummedField:
     def __init__(
         self, grid: SummedGrid, fields: Sequence[Field], base: "SummedField | None" = None
     ) -> None:
-        self.grid, self.fields, self.base = grid, fields, base or self
+        self.grid, self.fields, self._base = grid, fields, base
+        self._triangle: Triangle | None = None
         self.theta = np.zeros(max(grid.slots) + 1)
         for field in fields:
             self.theta[field.grid.slot] = field.variance
@@ -98,26 +102,33 @@ class SummedField:
     def nudged(self, theta: Array) -> "SummedField":
         return SummedField(self.grid, [field.at(theta) for field in self.fields], self)
 
-    def stepped(self, slopes: Slopes) -> Regressions:
+    def stepped(self, slopes: Linearised) -> Regressions:
         """Regressions at these parameters, from those at the base's."""
         steps = self.theta - self.base.theta
         return slopes.moved({slot: steps[slot] for slot in np.flatnonzero(steps).tolist()})
 
     @cached_property
-    def covariance(self) -> CellCovariance:
-        return CellCovariance(self.fields, self.grid.cells)
+    def covariance(self) -> SumCovariance:
+        return SumCovariance(self.fields, self.grid.cells)
 
     @cached_property
-    def slopes(self) -> Slopes:
+    def slopes(self) -> Linearised:
         return self.grid.cliques.regress(self.covariance)
 
-    @cached_property
+    @property
     def regressions(self) -> Regressions:
         return self.stepped(self.base.slopes)
 
-    @cached_property
+    @property
     def triangle(self) -> Triangle:
-        return Triangle(self.grid.levels, self.regressions.coefficients)
+        """A nudged field does not keep it, since there is one for each parameter."""
+        found = self._triangle or Triangle(self.grid.schedule, self.regressions.coefficients)
+        self._triangle = found if self._base is None else None
+        return found
+
+    @property
+    def base(self) -> "SummedField":
+        return self._base or self
 
     def scatter(self, rows: Array) -> Array:
         return self.grid.projection.scatter(rows)
@@ -134,26 +145,32 @@ class SummedField:
 
     def times(self, cells: Array) -> Array:
         """K times each vector, as a column."""
-        return self.colour(self.regressions.left[:, None] * self.spread(cells))
+        triangle, columns = self.triangle, transposed(cells)
+        triangle.solve_transposed(columns)
+        columns *= self.regressions.left[:, None]
+        triangle.solve(columns)
+        return columns
 
     def derivatives(self, cells: Array) -> dict[int, Array]:
         """dK times each vector, by slot."""
         t, left, matrix = (
             self.spread(cells),
             self.regressions.left[:, None],
-            self.grid.levels.matrix,
+            self.grid.schedule.matrix,
         )
         f, slopes = self.colour(left * t), self.slopes.by_slot
-        moves = [(matrix(b), d[:, None]) for b, d in slopes.values()]
-        back = self.spread(np.hstack([b.T @ t for b, _ in moves]).T)
-        shocks = np.hstack([b @ f + d * t for b, d in moves]) + left * back
+        forward, back = [], []
+        for coefficients, by_left in slopes.values():
+            forward.append((moved := matrix(coefficients)) @ f + by_left[:, None] * t)
+            back.append(moved.T @ t)
+        shocks = np.hstack(forward) + left * self.spread(np.hstack(back).T)
         return dict(
             zip(slopes, np.split(transposed(self.colour(shocks)), len(slopes)), strict=True)
         )
 
     def quadratics(self, cells: Array) -> dict[int, float]:
         """The sum of b' dK b over the vectors b, by slot."""
-        t, matrix = self.spread(cells), self.grid.levels.matrix
+        t, matrix = self.spread(cells), self.grid.schedule.matrix
         f, squares = self.colour(self.regressions.left[:, None] * t), np.einsum("ik,ik->i", t, t)
         slopes = self.slopes.by_slot.items()
         return {k: 2 * inner(t, matrix(b) @ f) + inner(d, squares) for k, (b, d) in slopes}

@@ -24,7 +24,7 @@ DROPPED = 13  # binary digits of a squared distance in single precision, which l
 APART = 1e6  # the distance between labels, in units of a correlation's half-life
 
 
-class Axis(NamedTuple):
+class CellAxis(NamedTuple):
     """One factor, with each cell's point on it, and those points' coordinates one in each row."""
 
     factor: Factor
@@ -38,7 +38,7 @@ class Axis(NamedTuple):
         return self.factor.size <= TABULATED or not self.factor.pairwise
 
 
-class CellCovariance:
+class SumCovariance:
     """Each of the `tables` has a target for each field. Their rows, one table after another, are
     the cells."""
 
@@ -52,7 +52,7 @@ class CellCovariance:
             axes = [self._axis(field, j, targets) for j in real]
             self._terms.append((field, axes, None if (multiplier == 1).all() else multiplier))
 
-    def _axis(self, field: Field, j: int, targets: Sequence[Target]) -> Axis:
+    def _axis(self, field: Field, j: int, targets: Sequence[Target]) -> CellAxis:
         factor, starts = field.factors[j], np.cumsum([0, *(len(t.points[j]) for t in targets)])
         index = np.concatenate([t.index[j] + s for t, s in zip(targets, starts, strict=False)])
         if len(targets) > 1 or targets[0].points[j] is not factor.points:
@@ -61,7 +61,7 @@ class CellCovariance:
         self._coordinates.append(
             next((c for c in self._coordinates if np.array_equal(c, own)), own)
         )
-        axis = Axis(factor, field.slots(j), index, self._coordinates[-1], extent(own.T) or 1.0)
+        axis = CellAxis(factor, field.slots(j), index, self._coordinates[-1], extent(own.T) or 1.0)
         if axis.tabulated:
             what = f"{factor.kernel.name} on {factor.size:,} points"
             require_memory(24.0 * factor.size**2, what, "Use fewer.")
@@ -97,9 +97,10 @@ class CellCovariance:
 
     def informative(self, own: Array, candidates: Array, count: int) -> Array:
         """For each of the cells `own`, the `most_informative` of its candidates."""
-        unit, lists = float(self.variances.mean()) or 1.0, np.c_[candidates, own]
+        unit, lists = float(self.variances.mean()) or 1.0, np.c_[candidates, own.astype(np.int32)]
 
         def choose(cells: Array) -> Array:
+            cells = cells.astype(np.intp)
             column = _RoughColumns(self._terms, self._tables, cells, unit)
             best = most_informative(column, self.variances[cells] / unit, cells >= 0, count)
             return np.where(best >= 0, np.take_along_axis(cells, best, 1), -1)
@@ -183,7 +184,7 @@ class _RoughColumns:
 
 
 def _entries(
-    axis: Axis, i: Array, j: Array, steps: dict[int, Array], slopes: bool
+    axis: CellAxis, i: Array, j: Array, steps: dict[int, Array], slopes: bool
 ) -> tuple[Array, dict[int, Array]]:
     """`steps` keeps the differences of coordinates for other terms."""
     factor, named = axis.factor, axis.slots.items() if slopes else ()
@@ -198,7 +199,7 @@ def _entries(
     return entries, {k: kernel.derivative(geometry, factor.values, n, entries) for n, k in named}
 
 
-def _embeddings(axes: Sequence[Axis]) -> Iterator[tuple[tuple[Any, ...], Array]]:
+def _embeddings(axes: Sequence[CellAxis]) -> Iterator[tuple[tuple[Any, ...], Array]]:
     """Each with a key that is the same for two terms if they agree on it."""
     widest, *others = sorted(axes, key=lambda axis: (-len(axis.coordinates), -np.ptp(axis.point)))
     main, rest = _scaled(widest), [_scaled(axis) for axis in others]
@@ -209,7 +210,7 @@ def _embeddings(axes: Sequence[Axis]) -> Iterator[tuple[tuple[Any, ...], Array]]
             yield key, np.hstack([main, *(share * own for own in rest)])
 
 
-def _scaled(axis: Axis) -> Array:
+def _scaled(axis: CellAxis) -> Array:
     """The cells' points, stretched so that the correlation halves over a distance of 1."""
     factor, points = axis.factor, axis.coordinates.T
     kernel, size = factor.kernel, axis.extent

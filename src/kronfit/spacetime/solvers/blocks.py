@@ -20,7 +20,7 @@ from kronfit.spacetime.solvers.observations import stacked_projection
 MOST_EFFECTS = 20
 
 
-class Blocks(Solver):
+class BlockDiagonal(Solver):
     """The groups are the grids' first axis. Arrays have them along their last."""
 
     name = "blocks"
@@ -75,7 +75,7 @@ def _inverted(blocks: Array) -> tuple[Array, float]:
 
 
 class BlocksPosterior(Posterior):
-    def __init__(self, solver: Blocks, fields: Sequence[Field], weights: Array) -> None:
+    def __init__(self, solver: BlockDiagonal, fields: Sequence[Field], weights: Array) -> None:
         self._solver, self.fields, self.weights = solver, fields, weights
         self._data = (weights @ solver.squares).reshape(solver.effects, solver.effects, -1)
         half = block_diag(*(root(field.covariance(1)) for field in fields))

@@ -17,7 +17,7 @@ from kronfit.spacetime.fields.neighbours import SummedGrid
 from kronfit.spacetime.solvers.augmented import Augmented, NoField
 from kronfit.spacetime.solvers.axes import SparseAxis
 from kronfit.spacetime.solvers.base import Cost, Solver, seconds
-from kronfit.spacetime.solvers.blocks import MOST_EFFECTS, Blocks
+from kronfit.spacetime.solvers.blocks import MOST_EFFECTS, BlockDiagonal
 from kronfit.spacetime.solvers.dense import Dense, ordered_cells
 from kronfit.spacetime.solvers.iterative import Iterative
 from kronfit.spacetime.solvers.markov import Markov
@@ -185,7 +185,7 @@ class Job(NamedTuple):
                 effects = sum(grid.section for grid in states)
                 apart = all(grid.dimensions[0].factor.kernel.independent for grid in states)
                 if apart and 1 < effects <= MOST_EFFECTS:
-                    yield candidate(Blocks, (states,), states, rest)
+                    yield candidate(BlockDiagonal, (states,), states, rest)
 
 
 def _aligned(grid: Grid, main: Grid) -> Grid | None:

@@ -31,7 +31,7 @@ class Coloured(NamedTuple):
     predicted: Array
 
 
-class Parts(NamedTuple):
+class Operands(NamedTuple):
     """What a product with M needs, in one precision. Vectors are columns."""
 
     triangle: Triangle
@@ -54,21 +54,21 @@ class Lumped:
         sizes = np.maximum(b, 0.0)
         sizes *= (b.sum(axis=1) ** 2 / np.maximum(sizes.sum(axis=1), 1e-100))[:, None]
         weight, passed = diagonal[:n].copy(), np.zeros(n)
-        for span, strip in Triangle(field.grid.levels, sizes).up:
+        for span, strip in Triangle(field.grid.schedule, sizes).up:
             weight[span] += strip @ passed
             passed[span] = weight[span] / (1 + weight[span] * left[span])
         shrink = 1 / (1 + weight * left)
         variances = np.r_[left * shrink, 1 / (others.diagonal() + diagonal[n:])]
         self.logdet = -float(np.log(shrink).sum() + np.log(variances[n:]).sum())
         columns = shrink[:, None], np.sqrt(variances)[:, None], left[:, None]
-        self._parts = {np.dtype(float): Parts(field.triangle, *columns, others, data)}
+        self._parts = {np.dtype(float): Operands(field.triangle, *columns, others, data)}
         self._ends = np.cumsum([p.size for p in projections])[:-1]
 
-    def parts(self, dtype: Any) -> Parts:
+    def parts(self, dtype: Any) -> Operands:
         if dtype not in self._parts:
             b, (_, *rest) = self._field.regressions.coefficients, self._parts[np.dtype(float)]
-            triangle = Triangle(self._field.grid.levels, b.astype(dtype))
-            self._parts[dtype] = Parts(triangle, *(own.astype(dtype) for own in rest))
+            triangle = Triangle(self._field.grid.schedule, b.astype(dtype))
+            self._parts[dtype] = Operands(triangle, *(own.astype(dtype) for own in rest))
         return self._parts[dtype]
 
     def coloured(self, z: Array) -> Coloured:
@@ -102,7 +102,7 @@ class Lumped:
 
     def uncolour(self, cells: Sequence[Array]) -> Array:
         own, x = self.parts(np.dtype(float)), transposed(join(cells))
-        b, n = self._field.grid.levels.matrix(self._field.regressions.coefficients), len(own.left)
+        b, n = self._field.grid.schedule.matrix(self._field.regressions.coefficients), len(own.left)
         x[:n] -= own.shrink * (b @ x[:n])
         return transposed(x / own.sd)
 

@@ -127,7 +127,7 @@ class SparseIterativePosterior(KrylovPosterior):
         by_left = (1 - (known[:n] + _mean(lost, lost) + _mean(moved, residual)) / left) / left
         against_y, against_change = (2 * lost - moved) / own.left, -residual / own.left
         for slot, (b, d) in field.slopes.by_slot.items():
-            matrix = field.grid.levels.matrix(b.astype(y.x.dtype))
+            matrix = field.grid.schedule.matrix(b.astype(y.x.dtype))
             forms = _mean(against_y, matrix @ y.x[:n]) + _mean(
                 against_change, matrix @ change.x[:n]
             )
