@@ -58,8 +58,9 @@ def compared(name, replicates):
     data.to_csv(SCRATCH / "curves.csv", index=False)
     peer = in_r(
         f"""library(mgcv); sets <- split(read.csv("curves.csv"), ~ set)
-        sapply(c("GCV.Cp", "REML"), function(method) mean(sapply(sets, function(d)
-            mean((predict(gam(y ~ {theirs}, data = d, family = {family}, method = method)) - d$eta)^2))))"""
+        sapply(c("GCV.Cp", "REML"), function(method) mean(sapply(sets, function(d) {{
+            m <- gam(y ~ {theirs}, data = d, family = {family}, method = method)
+            mean((predict(m) - d$eta)^2) }})))"""
     )
     ratios = (f"{(error / own) ** 0.5:.3f}" for own in peer)
     return f"{name}, {family}", error**0.5, *ratios, f"{covered:.1%}", edf, f"{rejected:.1%}"

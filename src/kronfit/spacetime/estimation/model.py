@@ -118,6 +118,7 @@ def build_model(
         weights if family.quadratic and not rows.others else None,
         columns,
         options.seed,
+        len(parameters.free),
     )
     knots, job = _with_knots(design, job, options)
     job = _with_neighbours(design, job, options, parameters, solver or options.solver)

@@ -184,6 +184,12 @@ class Grid:
         return Grid(self.dimensions, self.multiplier, self.slot, source)
 
     @cached_property
+    def reads(self) -> int:
+        """The most cells that one row reads."""
+        own = [d.loadings for d in self.dimensions if d.loadings is not None]
+        return math.prod(int(np.diff(loadings.indptr).max()) for loadings in own)
+
+    @cached_property
     def projection(self) -> Projection:
         return projection_of([d.entries for d in self.dimensions], self.shape, self.multiplier)
 
@@ -241,23 +247,28 @@ class Field:
         return slopes | {self.grid.slot: cells}
 
     def quadratics(self, cells: Array) -> dict[int, float]:
-        """The sum of b' dK b over the vectors b, by slot.
+        """The sum of b' dK b over the vectors b, by slot."""
+        if self.grid.times > self.grid.section and not self.factors[0].formed:
+            return self._markov_quadratics(cells)
+        return self.forms(cells, cells)
+
+    def forms(self, others: Array, cells: Array) -> dict[int, float]:
+        """The sum of a' dK b over the pairs of vectors, by slot.
 
         For each axis with parameters, the vectors' Gram matrix along it serves all of them.
         """
-        if self.grid.times > self.grid.section and not self.factors[0].formed:
-            return self._markov_quadratics(cells)
+        others = others.reshape(cells.shape)
         real = [j for j, d in enumerate(self.grid.dimensions) if d.source is not None]
         axes = [j for j in real if self.slots(j)] or [max(real, key=self.grid.shape.__getitem__)]
         if any(self.grid.shape[j] ** 2 > cells.size or not self.factors[j].formed for j in axes):
-            return {slot: inner(cells, slope) for slot, slope in self.derivatives(cells).items()}
+            return {slot: inner(others, slope) for slot, slope in self.derivatives(cells).items()}
         sums = {}
         for axis in axes:
             x, factor = cells, self.factors[axis]
             for j in (j for j in real if j != axis):
                 x = self.factors[j].apply(x, j + 1)
             left, right = (
-                np.moveaxis(y, axis + 1, -1).reshape(-1, factor.size) for y in (cells, x)
+                np.moveaxis(y, axis + 1, -1).reshape(-1, factor.size) for y in (others, x)
             )
             gram = matmul(left.T, right)
             sums[self.grid.slot] = inner(gram, factor.matrix)

@@ -72,7 +72,8 @@ def maximise(
                 raise Stalled("the likelihood has no peak where the search stopped", point.x)
             continue
         step = peak.covariance @ point.gradient
-        gain, longest = step @ point.gradient / 2, np.abs(step[p:]).max(initial=0)
+        unseen = rules.noise * np.sqrt(peak.covariance.diagonal())
+        gain, longest = step @ point.gradient / 2, (np.abs(step) - unseen)[p:].max(initial=0)
         if gain < rules.negligible_gain or (
             gain < rules.newton_gain and longest < rules.newton_step
         ):

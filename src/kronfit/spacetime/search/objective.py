@@ -62,6 +62,8 @@ class Settings:
     difference_error: float = 5e-3
     #: Whether values have Monte Carlo error, with the same random numbers at every point.
     noisy: bool = False
+    #: The standard errors by which that error may move an estimate.
+    noise: float = 0.0
 
 
 EXACT = Settings()
@@ -77,6 +79,7 @@ NOISY = replace(
     saddle=0.5,
     rough_difference=(0.25, 2e-3, 0.02),
     noisy=True,
+    noise=0.3,
 )
 
 

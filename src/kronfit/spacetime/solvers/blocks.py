@@ -38,7 +38,7 @@ class BlockDiagonal(Solver):
     @staticmethod
     def cost(grids: Sequence[Grid], columns: int) -> Cost:
         q, rows = sum(grid.section for grid in grids), grids[0].rows
-        each = sum(1 if grid.direct else grid.section for grid in grids)
+        each = sum(grid.reads for grid in grids)
         entries = grids[0].times * q * q * (8 * q + columns) + 3 * rows * each * (each + columns)
         return Cost(
             seconds(0, entries, 150 + 20 * q), 64.0 * (grids[0].times * q * q + rows * each**2)

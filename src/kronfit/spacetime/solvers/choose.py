@@ -39,6 +39,7 @@ SOLVERS = (
     "sparse-iterative",
 )
 AFFORDABLE = 10.0  # predicted seconds for one evaluation; a fit takes 15 to 25
+USUAL_PARAMETERS = 10  # beyond these, a fit takes more evaluations, and each takes longer
 #: Scattered terms are conditioned on neighbours where exact takes more than so many seconds, and so
 #: many times as long.
 EXACT_UNTIL, EXACT_WITHIN = 2.0, 2.0
@@ -76,6 +77,7 @@ class Job(NamedTuple):
     weights: Array | None
     columns: int
     seed: int
+    parameters: int = 0
     summed: SummedGrid | None = None
     provisional: bool = False
 
@@ -198,14 +200,15 @@ def _aligned(grid: Grid, main: Grid) -> Grid | None:
     return None
 
 
-def _best(candidates: list[Candidate]) -> Candidate:
+def _best(job: Job, candidates: list[Candidate]) -> Candidate:
     """Exact wherever exact is affordable, or not much slower."""
     fastest = candidates[0]
     exact = next((o for o in candidates if o.exact), fastest)
+    affordable = AFFORDABLE / max(job.parameters / USUAL_PARAMETERS, 1.0) ** 2
     fits = exact.cost.memory <= memory_budget()
     return (
         exact
-        if fits and exact.cost.seconds <= max(AFFORDABLE, 2 * fastest.cost.seconds)
+        if fits and exact.cost.seconds <= max(affordable, 2 * fastest.cost.seconds)
         else fastest
     )
 
@@ -217,7 +220,7 @@ def choose(job: Job, wanted: str) -> tuple[Solver, Cost]:
         return NoField(), Cost(0.0, 0.0)
     candidates, advice = job.candidates(wanted), f"Use {option('solver', 'auto')}."
     chosen = (
-        _best(candidates)
+        _best(job, candidates)
         if wanted == "auto"
         else next((o for o in candidates if o.name == wanted), None)
     )
@@ -255,7 +258,7 @@ def needs_neighbours(job: Job, wanted: str) -> bool:
     if job.grids[0].rows < 2000:
         return False
     cost, cells = (
-        _best(job.candidates("dense")).cost,
+        _best(job, job.candidates("dense")).cost,
         len(distinct_cells(summed, summed[0].rows)[0]),
     )
     return cost.memory > memory_budget() or cost.seconds > max(

@@ -12,7 +12,6 @@ from functools import cached_property
 import numpy as np
 
 from kronfit.arrays import Array
-from kronfit.linalg.blas import inner
 from kronfit.linalg.krylov import conjugate_gradients, inverse_root
 from kronfit.spacetime.fields.grid import Field, Grid
 from kronfit.spacetime.fields.targets import Target, blocks, cross_cells, prior_variance
@@ -138,8 +137,8 @@ class IterativePosterior(KrylovPosterior):
             variances += np.einsum("kn,kn->n", *products, dtype=float) / count
             variances -= white.control(z, coloured) / count
             for field, left, right in white.gradient_pairs(z, run.solution):
-                for slot, slope in field.derivatives(right).items():
-                    gradient[slot] -= inner(left, slope) / count
+                for slot, form in field.forms(left, right.reshape(-1, *field.grid.shape)).items():
+                    gradient[slot] -= form / count
         return np.concatenate(logdets, axis=1), variances, gradient
 
     @cached_property

@@ -57,7 +57,11 @@ class Markov(Solver):
         flops = ((8 if coupled else 5) * states + 6 * columns) * states**2
         entries = (40 if coupled else 8) * states**2 + 20 * columns * states
         time = times * seconds(flops, entries, 400 if coupled else 70)
-        return Cost(time, 8 * ((times + 10) * states**2 + 4 * columns * times * states))
+        pairs = grids[0].rows * sum(grid.reads for grid in grids) ** 2 * coupled
+        return Cost(
+            time + seconds(entries=4.0 * pairs),
+            16.0 * pairs + 8 * ((times + 10) * states**2 + 4 * columns * times * states),
+        )
 
     def condition(self, theta: Array, weights: Array, rough: bool = False) -> Posterior:
         fields = [grid.at(theta) for grid in self.grids]
