@@ -6,8 +6,12 @@ from harness import SCRATCH, SHARED, kronfit, peer, print_table, simulated, tmb_
 from scipy.spatial import Delaunay
 from scipy.spatial.distance import cdist
 
+import kronfit as kf
+
 TRUTH = {"Intercept": 0.5, "x1": 0.5, "variance": 1.0, "range": 0.2, "rho": 0.7, "mix": 0.8}
 TRUTH |= {"power": 1.5}
+LEROUX = "response ~ x1 + leroux(site):ar1(time)"
+TYPE_IV = "response ~ x1 + bym2(site) + rw1(time) + icar(site):rw1(time)"
 DISPERSION = {"gaussian": 0.25, "tweedie": 1.0}
 
 
@@ -41,8 +45,11 @@ def stations(family, sites, times, missing):
     return write(f"stations-{sites}-{times}.parquet", family, xy, site, time, w[time, site], rng)
 
 
-def areas(columns=62, rows=50, times=20):
-    """A jittered lattice, with about six neighbours an area, as counties have."""
+def areas(columns=62, rows=50, times=20, interaction=False):
+    """A jittered lattice, with about six neighbours an area, as counties have.
+
+    The field is `LEROUX`'s or, with `interaction`, that of `TYPE_IV`.
+    """
     rng = np.random.default_rng(1)
     xy = np.indices((columns, rows)).reshape(2, -1).T + rng.uniform(
         -0.35, 0.35, (columns * rows, 2)
@@ -55,6 +62,19 @@ def areas(columns=62, rows=50, times=20):
     precision[edges[:, 0], edges[:, 1]] = precision[edges[:, 1], edges[:, 0]] = -TRUTH["mix"]
     np.fill_diagonal(precision, 1 - TRUTH["mix"] - precision.sum(axis=1))
     w = field(np.linalg.inv(precision), times, rng)
+    if interaction:
+        site, time = np.indices(w.shape).reshape(2, -1)[::-1]
+        truth = {
+            "Intercept": 0,
+            "dispersion": 1e-12,
+            "mix": TRUTH["mix"],
+            "bym2(site).variance": 0.3,
+        }
+        truth |= {"rw1(time).variance": 0.02, "icar(site):rw1(time).variance": 0.03}
+        rows = pd.DataFrame({"site": site, "time": time})
+        w = kf.simulate(TYPE_IV.replace("x1", "1"), rows, params=truth, neighbours=edges).reshape(
+            w.shape
+        )
     time, site = np.indices(w.shape).reshape(2, -1)
     return write("areas.csv", "poisson", xy, site, time, w.ravel(), rng), SCRATCH / "edges.csv"
 

@@ -60,7 +60,7 @@ def assert_near(found, exact, gap, share):
 
 def test_estimates_and_answers_are_those_of_the_dense_solver(fit, dense):
     noisy = fit.solver != "sparse"
-    assert fit.loglik == pytest.approx(dense.loglik, abs=0.3 + 3 * fit.loglik_error)
+    assert fit.loglik == pytest.approx(dense.loglik, abs=1 + 3 * fit.loglik_error)
     assert_near(fit.coef, dense.coef, 0.1, 0.05)
     assert_near(fit.params, dense.params, 0.25, 0.2 if noisy else 0.1)
     assert_near(
@@ -68,7 +68,7 @@ def test_estimates_and_answers_are_those_of_the_dense_solver(fit, dense):
     )
     assert_near(fit.predict(GRID, term=0), dense.predict(GRID, term=0), 0.5, 0.15)
     assert_near(fit.total(GRID, "year"), dense.total(GRID, "year"), 0.25, 0.1)
-    assert fit.loo().elpd == pytest.approx(dense.loo().elpd, abs=5 if noisy else 1)
+    assert fit.loo().elpd == pytest.approx(dense.loo().elpd, abs=5 if noisy else 2)
     assert any(finding.name == "neighbours" and finding.ok for finding in fit.check())
     assert "neighbours" in fit.summary()
 

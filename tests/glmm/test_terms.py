@@ -124,7 +124,7 @@ def test_slopes_are_reported_as_variances_and_correlations():
     }.items():
         assert estimate(fit, name).lower < truth < estimate(fit, name).upper
     matrix = fit.covariance(1)
-    assert matrix.scale * matrix.factors["effect"][1, 1] == pytest.approx(
+    assert matrix.variance * matrix.factors["effect"][1, 1] == pytest.approx(
         estimate(fit, "variance[z]").estimate
     )
     assert list(fit.correlations(1).index) == [("Intercept", "z")]
@@ -204,7 +204,7 @@ def test_common_factors_recover_the_correlations():
 
 MODELS = [
     ("count ~ s(x) + (z | g)", "nbinom2", {"dispersion": "~ gear + z"}),
-    ("sparse ~ s(x, by=gear) + (1 | g)", "zipoisson", {"zero": "0 + gear + z"}),
+    ("sparse ~ s(x, by=gear) + (1 | g)", "zinbinom2", {"zero": "0 + gear + z"}),
     ("sparse ~ s(x) + rw2(year) + (1 | g)", "delta_nbinom2", {"dispersion": "~ gear"}),
     ("y ~ s(x, z, k=8) + (1 | g)", "gaussian", {"dispersion": "~ 0 + gear", "reml": True}),
 ]

@@ -73,9 +73,6 @@ class SummedGrid:
         places = self._last.covariance.embeddings()[0]
         self.cliques = Cliques(self.neighbours, np.arange(self.size), places)
 
-    def __reduce__(self) -> Any:
-        return type(self), (self.grids, self.lines, self._last.theta)
-
     def at(self, theta: Array) -> "SummedField":
         """The same object as last time if none of its parameters moved."""
         last = self._last
