@@ -1,6 +1,7 @@
 """Scattered fields that are conditioned on neighbours, against the dense solver."""
 
 import pickle
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kronfit as kf
-from kronfit.linalg.levels import Schedule, Triangle, depths
+from kronfit.linalg import substitution
+from kronfit.linalg.substitution import LowerPattern, Triangle
 from kronfit.linalg.vecchia import earlier_neighbours, merged, most_informative
 from kronfit.spacetime import api
 from kronfit.spacetime.solvers import choose
@@ -117,21 +119,18 @@ def test_simulation_at_many_sites_has_the_stated_covariance(monkeypatch):
     assert np.abs(np.cov(draws.T) - expected).max() < 0.22
 
 
-@given(st.integers(1, 120), st.integers(1, 9), st.integers(0, 10**6))
-def test_solves_by_levels(n, count, seed):
-    rng = np.random.default_rng(seed)
+@given(st.integers(1, 120), st.integers(1, 9), st.integers(1, 3), st.booleans())
+def test_substitution_either_way(n, count, vectors, compiled):
+    rng = np.random.default_rng(n)
     near = earlier_neighbours(rng.random((n, 2)), count)
-    order = np.argsort(depths(near), stable=True)
-    near = np.r_[np.argsort(order), -1][near[order]]
-    schedule, values, shrink = Schedule(near), rng.normal(0, 0.3, near.shape), rng.random((n, 1))
-    assert len(schedule.spans) <= depths(near).max() + 1
-    B, (x, less) = schedule.matrix(values).toarray(), rng.normal(size=(2, n, 3))
-    assert not np.triu(B).any()
-    down, up = x.copy(), x.copy()
-    np.testing.assert_allclose(Triangle(schedule, values).solve(down, shrink), B @ down, atol=1e-9)
+    pattern, values, shrink = LowerPattern(near), rng.normal(0, 0.3, near.shape), rng.random((n, 1))
+    B, x = pattern.matrix(values).toarray(), rng.normal(size=(n, vectors))
+    assert not np.triu(B).any() and substitution._substitutes()
+    with mock.patch.object(substitution, "_substitutes", lambda: compiled):
+        triangle = Triangle(pattern, values, shrink)
+        down, up = triangle.solve(x.copy()), triangle.solve_transposed(x)
     np.testing.assert_allclose(down - shrink * (B @ down), x, atol=1e-9)
-    Triangle(schedule, values).solve_transposed(up, shrink, less.copy())
-    np.testing.assert_allclose(up, x + B.T @ (shrink * up - less), atol=1e-9)
+    np.testing.assert_allclose(up - shrink * (B.T @ up), x, atol=1e-9)
 
 
 def test_neighbours_are_chosen_by_what_they_add():

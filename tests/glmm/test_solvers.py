@@ -197,8 +197,7 @@ def test_the_iterative_solvers_are_within_their_monte_carlo_error(terms, family,
     assert abs(point.value - exact.value) < 4 * point.error + 1e-4
     assert point.error < (1.2 if model.job.summed else 0.5)  # that has a quarter of the probes
     np.testing.assert_allclose(point.eta, exact.eta, atol=1e-3)
-    allowed = 0.5 * np.sqrt(exact.curvature.diagonal()) if model.job.summed else 0.6
-    assert (np.abs(point.gradient - exact.gradient) < allowed).all()
+    assert np.abs(point.gradient - exact.gradient).max() < 0.6
     new = coded_new(data, model)
     mode, covariance = Oracle(model, x).posterior(new)
     found = fit_at(model, x).latent.moments(new)

@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import spsolve_triangular
 
 from kronfit.arrays import Array
 from kronfit.kernels.base import Chain, Kernel, Values
 from kronfit.limits import require_memory
 from kronfit.linalg.blas import matmul
 from kronfit.linalg.recursion import recur
+from kronfit.linalg.substitution import substitute
 from kronfit.linalg.vecchia import conditionals, earlier_neighbours
 
 NEIGHBOURS = 40
@@ -46,15 +46,15 @@ def neighbour_root(
         places, known = points[members[part]].transpose(2, 0, 1), loadings[order[members[part]]]
         blocks = kernel.evaluate(kernel.displaced(places[..., None] - places[:, :, None]), values)
         weights[part], left[part] = conditionals(blocks - known @ known.mT, near[part] >= 0, 1.0)
-    entries = -weights[near >= 0], (np.nonzero(near >= 0)[0], near[near >= 0])
-    lower = sparse.csr_array(entries, shape=(len(new),) * 2) + sparse.eye_array(len(new))
+    entries = weights[near >= 0], (np.nonzero(near >= 0)[0], near[near >= 0])
+    lower = sparse.csr_array(entries, shape=(len(new),) * 2)
 
     def colour(x: Array, axis: int) -> Array:
         x = np.moveaxis(x, axis, 0)
         z = x.reshape(len(x), -1)
         result = np.vstack([matmul(own, z[:rank]), matmul(loadings, z[:rank])])
         shocks = z[rank:] * np.sqrt(left)[:, None]
-        result[len(own) + order] += spsolve_triangular(lower, shocks, unit_diagonal=True)
+        result[len(own) + order] += substitute(lower, shocks)
         return np.ascontiguousarray(np.moveaxis(result.reshape(-1, *x.shape[1:]), 0, axis))
 
     return colour

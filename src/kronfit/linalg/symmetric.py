@@ -3,7 +3,7 @@
 import numpy as np
 
 from kronfit.arrays import Array
-from kronfit.linalg.blas import matmul, routine
+from kronfit.linalg.blas import UNLOCKED_FROM, matmul, routine
 from kronfit.linalg.unlocked import call, in_columns
 
 SMALL = 64  # up to this order, the calls cost more than the arithmetic
@@ -89,7 +89,13 @@ def symmetric_times(lower: Array, block: Array) -> Array:
     """A symmetric matrix, from its lower triangle in Fortran order, times each row of `block`."""
     if len(block) <= 3:
         return np.array([routine("symv", lower.dtype)(1.0, lower, row, lower=1) for row in block])
-    return routine("symm", lower.dtype)(1.0, lower, block.T, lower=1).T
+    if block.size * len(lower) < UNLOCKED_FROM or not (
+        in_columns(lower) and in_columns(block.T) and lower.dtype == block.dtype
+    ):
+        return routine("symm", lower.dtype)(1.0, lower, block.T, lower=1).T
+    product = np.empty(block.shape, block.dtype)
+    call("symm", block.dtype, b"L", b"L", *product.T.shape, 1.0, lower, block.T, 0.0, product.T)
+    return product
 
 
 def invert(matrix: Array) -> tuple[Array, float]:

@@ -1,6 +1,7 @@
 """A joint normal law as a product of conditionals on a few earlier neighbours (Vecchia 1988)."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -9,7 +10,7 @@ from kronfit.arrays import Array
 from kronfit.linalg.cores import workers_for
 
 JITTER = 1e-8  # of the variance, without which neighbours under a smooth kernel are collinear
-MERGED_AT_ONCE = 4096
+MERGED_AT_ONCE, SORTED_FROM = 4096, 2000
 NOISE = 5e-4  # of the variance: detail finer than this plays no part in choosing neighbours
 
 
@@ -20,15 +21,35 @@ def nearest(among: Array, points: Array, count: int) -> Array:
     return np.where(found < len(among), found, -1).astype(np.int32).reshape(len(points), count)
 
 
+def stages(size: int, first: int) -> list[tuple[int, int]]:
+    """Spans that cover range(size). Each is a quarter as long as all those before it, but for the
+    first, which has at least `first`."""
+    ends = [size]
+    while ends[-1] * 4 // 5 >= first:
+        ends.append(ends[-1] * 4 // 5)
+    return list(pairwise([0, *ends[::-1]])) * (size > 0)
+
+
+def staged_order(places: Array) -> Array:
+    """Points at random, but within each stage by their place, so that what is near in space is near
+    in memory too."""
+    order, rank = (
+        np.random.default_rng(0).permutation(len(places)),
+        np.argsort(KDTree(places).indices),
+    )
+    for start, stop in stages(len(places), SORTED_FROM)[1:]:
+        order[start:stop] = order[start:stop][np.argsort(rank[order[start:stop]])]
+    return order
+
+
 def earlier_neighbours(points: Array, count: int) -> Array:
     """For each point, about its nearest among those before it, or -1."""
-    found, start = [np.zeros((0, count), np.int32)], 0
-    while start < len(points):
-        stop = min(max(start * 5 // 4, 4 * count), len(points))
+    found = [np.zeros((0, count), np.int32)]
+    for start, stop in stages(len(points), 4 * count):
         wanted = count * 5 // 4 + 2 if start >= 4 * count else max(stop, count)
         near = nearest(points[:stop], points[start:stop], wanted)
         near[near >= np.arange(start, stop)[:, None]] = -1
-        found, start = [*found, _first_present(near, count)], stop
+        found.append(_first_present(near, count))
     return np.vstack(found)
 
 

@@ -25,7 +25,7 @@ from kronfit.spacetime.solvers.choose import choose
 COUNTS = 32, 56, 88
 #: The standard errors by which the next count may move an estimate: for the count before to stand,
 #: and for itself to.
-UNMOVED, LITTLE_MOVED = 0.15, 0.35
+UNMOVED, LITTLE_MOVED = 0.15, 0.45
 MOST_CHOICES, NEAR = 3, 50.0  # the gain from a choice, below which it was near enough
 STALE = 0.15  # how far a parameter may move, on its working scale, and keep its standard error
 CHEAP = 6000  # cells, up to which the standard errors are found again in any case

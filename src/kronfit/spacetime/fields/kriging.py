@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import spsolve_triangular
 
 from kronfit.arrays import Array
 from kronfit.limits import require_memory
+from kronfit.linalg.substitution import substitute
 from kronfit.linalg.vecchia import earlier_neighbours, nearest
 from kronfit.spacetime.fields.cliques import Cliques, Linearised
 from kronfit.spacetime.fields.neighbours import SummedField, candidates
@@ -120,13 +120,14 @@ class Residual:
 
     def __init__(self, to_rows: sparse.csr_array, coefficients: Any, left: Array) -> None:
         self._to_rows, self._sd, self.size = to_rows, np.sqrt(left)[:, None], len(left)
-        self._lower = sparse.eye_array(self.size, format="csr") - coefficients
+        self._coefficients = coefficients
 
     def colour(self, z: Array) -> Array:
         """R times each column."""
-        return self._to_rows @ spsolve_triangular(self._lower, self._sd * z, unit_diagonal=True)
+        return self._to_rows @ substitute(self._coefficients, self._sd * z)
 
     def loadings(self, amounts: sparse.csr_array) -> Array:
         """R' times each row of `amounts`, as a column."""
         sums = (amounts @ self._to_rows).T.toarray()
-        return self._sd * spsolve_triangular(self._lower.T, sums, False, unit_diagonal=True)
+        turned = self._coefficients.T.tocsr()[::-1, ::-1]
+        return self._sd * substitute(turned, sums[::-1])[::-1]

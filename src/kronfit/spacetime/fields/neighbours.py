@@ -13,8 +13,8 @@ import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.linalg.blas import inner, transposed
-from kronfit.linalg.levels import Schedule, Triangle, depths
-from kronfit.linalg.vecchia import earlier_neighbours, merged
+from kronfit.linalg.substitution import LowerPattern, Triangle
+from kronfit.linalg.vecchia import earlier_neighbours, merged, staged_order
 from kronfit.spacetime.fields.cliques import Cliques, Linearised, Regressions
 from kronfit.spacetime.fields.grid import Field, Grid, Projection, distinct_cells
 from kronfit.spacetime.fields.summed import SumCovariance
@@ -40,13 +40,14 @@ def candidates(embeddings: Sequence[Array], count: int, search: Any) -> Array:
 def choose_neighbours(grids: Sequence[Grid], theta: Array, count: int) -> Array:
     """A line for each cell, in order: a data row of each of its neighbours, or -1, and last one of
     its own. They are the most informative at these parameters."""
-    first = distinct_cells(grids, grids[0].rows)[0]
-    rows, count = np.random.default_rng(0).permutation(first), max(min(count, len(first) - 1), 1)
-    covariance = SumCovariance([g.at(theta) for g in grids], [at_rows(g, rows) for g in grids])
+    fields, rows = [grid.at(theta) for grid in grids], distinct_cells(grids, grids[0].rows)[0]
+    rows = rows[
+        staged_order(SumCovariance(fields, [at_rows(g, rows) for g in grids]).embeddings()[0])
+    ]
+    covariance, own = SumCovariance(fields, [at_rows(g, rows) for g in grids]), np.arange(len(rows))
+    count = max(min(count, len(rows) - 1), 1)
     near = candidates(covariance.embeddings(), int(POOL * count), earlier_neighbours)
-    chosen = covariance.informative(np.arange(len(rows)), near, count)
-    order = np.argsort(depths(chosen), stable=True)
-    return np.r_[rows, -1].astype(np.int32)[np.c_[chosen, np.arange(len(rows))][order]]
+    return np.r_[rows, -1].astype(np.int32)[np.c_[covariance.informative(own, near, count), own]]
 
 
 class SummedGrid:
@@ -65,9 +66,9 @@ class SummedGrid:
         if not (in_order and np.array_equal(np.sort(own), np.arange(cell.max() + 1))):
             raise ValueError("the neighbours are not those of these rows")
         self.projection = Projection(place[None, :-1].astype(int), None, self.size)
-        self.cells, self.schedule = (
+        self.cells, self.pattern = (
             [at_rows(g, lines[:, -1]) for g in grids],
-            Schedule(self.neighbours),
+            LowerPattern(self.neighbours),
         )
         self._last = SummedField(self, [grid.at(theta) for grid in grids])
         places = self._last.covariance.embeddings()[0]
@@ -119,7 +120,7 @@ class SummedField:
     @property
     def triangle(self) -> Triangle:
         """A nudged field does not keep it, since there is one for each parameter."""
-        found = self._triangle or Triangle(self.grid.schedule, self.regressions.coefficients)
+        found = self._triangle or Triangle(self.grid.pattern, self.regressions.coefficients)
         self._triangle = found if self._base is None else None
         return found
 
@@ -132,28 +133,23 @@ class SummedField:
 
     def spread(self, cells: Array) -> Array:
         """(I - B)^-T times each vector, as a column."""
-        self.triangle.solve_transposed(columns := transposed(cells))
-        return columns
+        return self.triangle.solve_transposed(transposed(cells))
 
     def colour(self, shocks: Array) -> Array:
-        """(I - B)^-1 times each column, which is overwritten."""
-        self.triangle.solve(shocks)
-        return shocks
+        """(I - B)^-1 times each column, which may be overwritten."""
+        return self.triangle.solve(shocks)
 
     def times(self, cells: Array) -> Array:
         """K times each vector, as a column."""
-        triangle, columns = self.triangle, transposed(cells)
-        triangle.solve_transposed(columns)
-        columns *= self.regressions.left[:, None]
-        triangle.solve(columns)
-        return columns
+        triangle, left = self.triangle, self.regressions.left[:, None]
+        return triangle.solve(left * triangle.solve_transposed(transposed(cells)))
 
     def derivatives(self, cells: Array) -> dict[int, Array]:
         """dK times each vector, by slot."""
         t, left, matrix = (
             self.spread(cells),
             self.regressions.left[:, None],
-            self.grid.schedule.matrix,
+            self.grid.pattern.matrix,
         )
         f, slopes = self.colour(left * t), self.slopes.by_slot
         forward, back = [], []
@@ -167,7 +163,7 @@ class SummedField:
 
     def quadratics(self, cells: Array) -> dict[int, float]:
         """The sum of b' dK b over the vectors b, by slot."""
-        t, matrix = self.spread(cells), self.grid.schedule.matrix
+        t, matrix = self.spread(cells), self.grid.pattern.matrix
         f, squares = self.colour(self.regressions.left[:, None] * t), np.einsum("ik,ik->i", t, t)
         slopes = self.slopes.by_slot.items()
         return {k: 2 * inner(t, matrix(b) @ f) + inner(d, squares) for k, (b, d) in slopes}

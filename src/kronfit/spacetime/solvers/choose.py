@@ -138,11 +138,13 @@ class Job(NamedTuple):
         added, taken = ([grid for own in parts for grid in own[side]] for side in (0, 1))
         suited = [grid for grid in added if all(map(SparseAxis.suits, grid.dimensions))]
         if summed:
-            main: list[AnyGrid] = [summed, *(grid for grid in suited if grid.size > SMALL)]
+            groups = [g for g in suited if all(d.factor.kernel.independent for d in g.dimensions)]
+            main: list[AnyGrid] = [summed, *(grid for grid in groups if grid.size > SMALL)]
             small = [grid for grid in added if grid not in main]
             yield self._candidate(SparseIterative, (main, self.seed), main, small, taken)
-            most = MOST_FACTORED[self.provisional]
-            if wanted == SparseIterative.name or (wanted == "auto" and summed.size > most):
+            cheap = sum(grid.size for grid in small if grid in suited) <= 3 * SMALL
+            large = summed.size > MOST_FACTORED[self.provisional]
+            if wanted == SparseIterative.name or (wanted == "auto" and large and cheap):
                 return
         if summed or max(added, key=lambda grid: grid.size) in suited:
             main, small = (

@@ -27,14 +27,13 @@ DRAWS = 256  # probes for the variances of predictions
 
 
 class SparseIterative(KrylovSolver):
-    """The first of the `grids` is the summed one."""
+    """The first of the `grids` is the summed one, and any others have independent cells."""
 
     name = "sparse-iterative"
 
     def __init__(self, grids: Sequence[AnyGrid], seed: int) -> None:
         self.grids, self.terms = grids, list(map(sparse_term, grids))
         self.matrix = side_by_side([term.projection for term in self.terms]).matrix
-        self.patterns = [term.pattern() for term in self.terms[1:]]
         super().__init__(self.matrix.shape[1], seed, PROBES, True)
         self.order = 2 * WIDTH
 
@@ -59,16 +58,10 @@ class SparseIterativePosterior(KrylovPosterior):
     def __init__(self, solver: SparseIterative, theta: Array, weights: Array, rough: bool) -> None:
         self._solver, self.weights, self.rough = solver, weights, rough
         self.fields: list[Any] = [grid.at(theta) for grid in solver.grids]
-        blocks, self._prior_logdet = [sparse.csr_array((0, 0))], 0.0
-        for term, field, pattern in zip(
-            solver.terms[1:], self.fields[1:], solver.patterns, strict=True
-        ):
-            entries, logdet = term.precision(field)
-            blocks.append(sparse.csr_array((entries, tuple(pattern)), (term.size,) * 2))
-            self._prior_logdet += logdet
+        others = [np.full(f.grid.size, 1 / f.variance) for f in self.fields[1:]]
         data = sparse.csr_array(solver.matrix.T @ (solver.matrix * weights[:, None]))
         projections = [term.projection for term in solver.terms]
-        self._white = Lumped(self.fields[0], sparse.block_diag(blocks, "csr"), projections, data)
+        self._white = Lumped(self.fields[0], np.concatenate([[], *others]), projections, data)
 
     def _signal(self) -> float:
         return float(np.abs(self.weights).sum() * self.fields[0].covariance.variances.mean()) / 30
@@ -92,11 +85,11 @@ class SparseIterativePosterior(KrylovPosterior):
 
     @cached_property
     def _logdets(self) -> Array:
-        return self._probed[0] + self._white.logdet - self._prior_logdet
+        return self._probed[0] + self._white.logdet
 
     def sweep(self, parameters: int) -> Sweep:
         solver, gradient, (_, y, change) = self._solver, np.zeros(parameters), self._probed
-        known = self._white.parts(np.dtype(float)).sd[:, 0] ** 2
+        known = self._white.variances
         on_rows, shocks = solver.matrix @ y.x, solver.matrix @ y.shocks
         variances = _mean(on_rows - shocks, on_rows - shocks) + _mean(
             solver.matrix @ change.x, on_rows
@@ -104,14 +97,12 @@ class SparseIterativePosterior(KrylovPosterior):
         for slot, slope in self._summed_gradient(y, change, known):
             gradient[slot] += slope
         start = solver.terms[0].size
-        for term, field, pattern in zip(
-            solver.terms[1:], self.fields[1:], solver.patterns, strict=True
-        ):
-            (i, j), start = pattern + start, start + term.size
-            for slot, slope in term.gradient(
-                field, known[i] * (i == j) + _mean(change.x[i], y.x[j])
-            ):
-                gradient[slot] += slope
+        for field in self.fields[1:]:
+            own = slice(start, start := start + field.grid.size)
+            mean = np.mean(known[own] + _mean(change.x[own], y.x[own]))
+            gradient[field.grid.slot] += (
+                field.grid.size * (1 - mean / field.variance) / field.variance
+            )
         return Sweep(variances + solver.matrix**2 @ known, gradient)
 
     def _summed_gradient(
@@ -127,7 +118,7 @@ class SparseIterativePosterior(KrylovPosterior):
         by_left = (1 - (known[:n] + _mean(lost, lost) + _mean(moved, residual)) / left) / left
         against_y, against_change = (2 * lost - moved) / own.left, -residual / own.left
         for slot, (b, d) in field.slopes.by_slot.items():
-            matrix = field.grid.schedule.matrix(b.astype(y.x.dtype))
+            matrix = field.grid.pattern.matrix(b.astype(y.x.dtype))
             forms = _mean(against_y, matrix @ y.x[:n]) + _mean(
                 against_change, matrix @ change.x[:n]
             )
