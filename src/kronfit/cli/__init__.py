@@ -65,7 +65,7 @@ def _run(arguments: Sequence[str]) -> None:
 def _app() -> Any:
     from cyclopts import App, Parameter
 
-    from kronfit.cli import fits, flipflop, glmm, hypothesis, mle, plan, tables, trust
+    from kronfit.cli import figures, fits, flipflop, glmm, hypothesis, mle, plan, tables, trust
 
     app = App(
         name="kronfit",
@@ -89,7 +89,7 @@ def _app() -> Any:
             flipflop.flipflop,
             plan.plan,
         ),
-        *(fits.report, fits.summary, trust.compare, trust.validate, fits.example),
+        *(figures.plot, figures.report, fits.summary, trust.compare, trust.validate, fits.example),
     ]
     app.command(tests)
     for position, command in enumerate(commands):

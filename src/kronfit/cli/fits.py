@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from kronfit.cli.options import Json
-from kronfit.cli.printing import show, show_text, tell
+from kronfit.cli.printing import show, show_text
 from kronfit.errors import InputError
 
 
@@ -30,28 +30,6 @@ def summary(fit: str, /, *, json: Json = False) -> None:
     from kronfit.io.archive import load
 
     show(load(fit), as_json=json)
-
-
-def report(fit: str, /, *, out: str = "report.html") -> None:
-    """Write one self-contained HTML page on a saved fit. Needs the extra 'plot'.
-
-    Parameters
-    ----------
-    fit
-        A fit saved by kronfit glmm or kronfit mle.
-    out
-        The page to write.
-    """
-    from kronfit.io.archive import load
-    from kronfit.io.output import atomic, check_output
-
-    check_output(out, [fit], (".html", ".htm"))
-    from kronfit import plots
-
-    page = plots.report(load(fit))
-    with atomic(out) as stream:
-        stream.write(page.encode(errors="replace"))
-    tell(f"Wrote {out}.")
 
 
 def example(folder: str = ".", /) -> None:

@@ -1,11 +1,13 @@
 """What all figures share: colours, panels, and labels that stay plain text."""
 
 import math
+import textwrap
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib import colormaps
 from matplotlib.axis import Axis, XAxis
 from matplotlib.category import StrCategoryFormatter
 from matplotlib.cm import ScalarMappable
@@ -18,7 +20,9 @@ from kronfit.text import label_text
 
 # From the Okabe-Ito palette, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#444444"
+BLANK = "#e4e4e4"  # where a map has no value
 DIVERGING = "RdBu_r"
+_DISTINCT = BLUE, ORANGE, GREEN, "#cc79a7", "#e69f00", "#56b4e9", "black", "#999999"
 MAX_PANELS = 48
 _LABELLERS = (FixedFormatter, FuncFormatter, StrCategoryFormatter)
 
@@ -49,7 +53,8 @@ def short(label: Any, most: int = 32) -> str:
 
 
 def title(figure: Figure, text: str) -> None:
-    figure.suptitle(short(text, int(12 * figure.get_figwidth())), fontsize=10)
+    width = int(12 * figure.get_figwidth())
+    figure.suptitle(textwrap.fill(short(text, 2 * width), width), fontsize=10)
 
 
 def evenly_spaced(count: int, most: int) -> Array:
@@ -67,8 +72,41 @@ def label_ticks(axis: Axis, labels: Iterable[Any], most: int, at: Array | None =
     axis.set_ticks(chosen if at is None else at[chosen], texts, minor=False, **style)
 
 
-def colour_bar(figure: Figure, beside: Any, colours: ScalarMappable, label: str = "") -> None:
-    bar = figure.colorbar(colours, ax=beside, shrink=0.8, aspect=25, pad=0.02)
+def share_note(shown: int, total: int, what: str = "") -> str:
+    return f" ({shown:,} of {total:,}{what})" if shown < total else ""
+
+
+def palette(count: int) -> list[Any]:
+    if count <= len(_DISTINCT):
+        return list(_DISTINCT[:count])
+    return list(colormaps["viridis"](np.linspace(0, 0.95, count)))
+
+
+def legend(panel: Any, lines: list[Any], labels: Iterable[Any], name: str) -> None:
+    """Beside the panel, so that it hides nothing."""
+    panel.legend(
+        lines,
+        [f" {short(label, 20)}" for label in labels],  # one that starts with _ would be dropped
+        title=short(name, 20),
+        loc="upper left",
+        bbox_to_anchor=(1, 1),
+        ncols=math.ceil(len(lines) / 14),
+        frameon=False,
+        fontsize=8,
+        title_fontsize=8,
+        handlelength=1.2,
+        handletextpad=0.2,
+    )
+
+
+def colour_bar(
+    figure: Figure, beside: Any, colours: ScalarMappable, label: str = "", **options: Any
+) -> None:
+    shrink = min(0.8, 4.5 / figure.get_figheight())
+    bar = figure.colorbar(colours, ax=beside, shrink=shrink, aspect=25, pad=0.02, **options)
+    if (ticks := options.get("ticks")) is not None:
+        bar.set_ticks(ticks, labels=[f"{tick:,g}" for tick in ticks])
+        bar.minorticks_off()
     bar.set_label(label, fontsize=9)
     bar.ax.tick_params(labelsize=8)
 

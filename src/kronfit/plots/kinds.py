@@ -12,20 +12,38 @@ from kronfit.matrix.plain_iteration import FlipFlop
 from kronfit.matrix.results.estimate import Estimate
 from kronfit.matrix.theory.plan import Plan
 from kronfit.plots.canvas import keep_text_plain
+from kronfit.plots.correlations import correlations
+from kronfit.plots.effect import effect
 from kronfit.plots.field import field
 from kronfit.plots.matrix import factors, thresholds, trace
+from kronfit.plots.prediction import prediction
 from kronfit.plots.residuals import residuals
 from kronfit.plots.series import series
+from kronfit.plots.total import total
 from kronfit.plots.variogram import variogram
 from kronfit.spacetime.results.result import Result
+from kronfit.text import option
+
+GLMM: dict[str, Callable[..., None]] = {
+    "field": field,
+    "series": series,
+    "effect": effect,
+    "total": total,
+    "map": prediction,
+    "correlations": correlations,
+    "residuals": residuals,
+    "variogram": variogram,
+}
 
 
 def kinds_for(fit: Any) -> dict[str, Callable[..., None]]:
     """The drawing functions by name, with the default first."""
     if isinstance(fit, Result):
-        if not fit.primary.terms:
-            return {"residuals": residuals}
-        return {"field": field, "series": series, "residuals": residuals, "variogram": variogram}
+        terms = [term for own in fit.each(lambda own: own.design.terms) for term in own]
+        default = (
+            "field" if not all(t.smooth for t in terms) else "effect" if terms else "residuals"
+        )
+        return {default: GLMM[default]} | GLMM
     if isinstance(fit, Estimate):
         return {"factors": factors, "thresholds": thresholds}
     if isinstance(fit, FlipFlop):
@@ -41,8 +59,9 @@ def draw(figure: Figure, fit: Any, kind: str | None, **options: Any) -> None:
     one_of("For this fit, the kind of plot", kind, kinds)
     known = list(inspect.signature(kinds[kind]).parameters)[2:]
     if unknown := [name for name in options if name not in known]:
+        wrong, *right = (option(name).removesuffix("=") for name in (unknown[0], *known))
         raise InputError(
-            f"The {kind} plot has no option {unknown[0]}. It has: {', '.join(known) or 'none'}."
+            f"The {kind} plot has no option {wrong}. It has: {', '.join(right) or 'none'}."
         )
     figure.set_layout_engine("constrained")
     kinds[kind](figure, fit, **options)

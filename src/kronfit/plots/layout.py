@@ -1,16 +1,20 @@
 """Which axis of a random term is time and which is space, for drawing it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from kronfit.arrays import Array
 from kronfit.errors import InputError
-from kronfit.plots.canvas import label_ticks
-from kronfit.spacetime.formula.axes import Axis, Coordinates, Times
+from kronfit.plots.timeline import Timeline
+from kronfit.spacetime.formula.axes import Axis, Coordinates, Levels, Times
+from kronfit.spacetime.formula.bases import Covariates, Smoothed
+from kronfit.spacetime.formula.design import Design
+from kronfit.spacetime.formula.expansion import factors_of, names_in
 from kronfit.spacetime.results.fit import Fit
+from kronfit.spacetime.results.result import Result
 
 
 class NothingToDraw(InputError):
@@ -28,28 +32,36 @@ class Layout:
     others: tuple[int, ...]
 
     @classmethod
-    def of(cls, fit: Fit, term: str | int | None = None) -> "Layout":
-        """For this term, or else the one that says most about space and time."""
+    def of(cls, fit: Fit, term: str | int | None = None, held: Collection[str] = ()) -> "Layout":
+        """For this term, or else the one that says most about space and time.
+
+        Labelled axes with the names in `held` are neither time nor space.
+        """
         if term is None:
             if not fit.terms:
                 raise NothingToDraw("This model has no random term to draw.")
-            return max((cls.of(fit, k) for k in range(len(fit.terms))), key=cls._interest)
+            term = max((cls.of(fit, k) for k in range(len(fit.terms))), key=cls._interest).k
         k = fit.term_number(term)
-        axes = dict(enumerate(fit.design.terms[k].axes))
-        lines = [j for j, axis in axes.items() if _is_line(axis)]
-        time = max(lines, key=lambda j: _timelike(axes[j]), default=None)
-        rest = [j for j in axes if time is None or axes[j].columns != axes[time].columns]
+        every = dict(enumerate(fit.design.terms[k].axes))
+        axes = {j: axis for j, axis in every.items() if not isinstance(axis, Covariates)}
+        free = {j: a for j, a in axes.items() if not (isinstance(a, Levels) and a.name in held)}
+        axes = free or axes
+        spatial = any(map(_spacelike, axes.values()))
+        ranks = {j: _timelike(fit.design, axis, spatial) for j, axis in axes.items()}
+        time = max((j for j in axes if ranks[j]), key=ranks.__getitem__, default=None)
+        rest = [j for j in every if time is None or every[j].columns != axes[time].columns]
         sizes = [len(points) for points in fit.rows.terms[k].points]
-        space = max(rest, key=lambda j: (_spacelike(axes[j]), sizes[j]), default=None)
+        places = [j for j in rest if j in axes]
+        space = max(places, key=lambda j: (_spacelike(axes[j]), sizes[j]), default=None)
         return cls(fit, k, time, space, tuple(j for j in rest if j != space))
 
-    def _interest(self) -> tuple[int, bool, bool]:
-        plain = not self.fit.design.terms[self.k].slopes
-        return (self.time is not None) + (self.space is not None), self.time is not None, plain
+    def _interest(self) -> tuple[bool, int, bool, bool]:
+        term, timed = self.fit.design.terms[self.k], self.time is not None
+        return not term.smooth, timed + (self.space is not None), timed, not term.slopes
 
     @property
     def title(self) -> str:
-        return self.fit.terms[self.k] + (f", {self.fit.part} part" if self.fit.part else "")
+        return self.fit.terms[self.k] + part_note(self.fit)
 
     def axis(self, j: int) -> Axis:
         return self.fit.design.terms[self.k].axes[j]
@@ -61,52 +73,87 @@ class Layout:
         return self.fit.rows.terms[self.k].index[j]
 
     @property
+    def timeline(self) -> Timeline | None:
+        if self.time is None:
+            return None
+        return Timeline.along(self.fit.design, self.axis(self.time).columns[0])
+
+    def times(self) -> tuple[Array, Array]:
+        """The fitted times in ascending order, in the unit of the term's lags, and each row's."""
+        line = self.timeline
+        assert self.time is not None and line is not None
+        if isinstance(self.axis(self.time), Levels):
+            return line.locate(line.fitted)
+        return self.points(self.time)[:, 0], self.index(self.time)
+
+    @property
     def is_map(self) -> bool:
-        if self.space is None:
-            return False
-        axis = self.axis(self.space)
-        return isinstance(axis, Coordinates) and len(axis.columns) == len(axis.call.args) == 2
+        return self.space is not None and _is_plane(self.axis(self.space))
+
+    @property
+    def is_labelled(self) -> bool:
+        """Whether its places are areas or groups."""
+        return self.space is not None and isinstance(self.axis(self.space), Levels)
 
     def sites(self) -> pd.DataFrame:
         """For a map, each site's two columns: across, then up."""
         assert self.space is not None
-        axis = self.axis(self.space)
         first = np.zeros(len(self.points(self.space)), dtype=int)
         first[self.index(self.space)] = self.fit.rows.kept
-        order = getattr(axis, "degrees", None) or (0, 1)
-        sites = self.fit.design.frame.iloc[first][[axis.columns[j] for j in order]].astype(float)
-        across = sites.iloc[:, 0].to_numpy()
-        if axis.geographic and np.ptp(across % 360) < np.ptp(across) - 1e-6:
-            sites.iloc[:, 0] = across % 360  # keep the two sides of the date line together
-        return sites
-
-    def shape_map(self, panel: Any, sites: pd.DataFrame) -> None:
-        """Give both directions of a map the same scale."""
-        assert self.space is not None
-        latitude = np.radians(sites.iloc[:, 1].mean()) if self.axis(self.space).geographic else 0.0
-        panel.set_aspect(1 / max(np.cos(latitude), 0.1))
-        panel.locator_params(nbins=4)
-
-    def mark_time(self, panel: Any, labels: Any = None, at: Array | None = None) -> None:
-        """Label the time axis in the user's own values."""
-        assert self.time is not None
-        axis = self.axis(self.time)
-        if isinstance(axis, Times):
-            own = axis.labels, self.points(self.time)[:, 0]
-            labels, at = own if labels is None else (labels, at)
-            label_ticks(panel.xaxis, labels, 5, at)
-        else:
-            whole = not (self.points(self.time) % 1).any()
-            panel.locator_params(axis="x", integer=whole, nbins=6)
-            panel.ticklabel_format(axis="x", useOffset=False)
+        return self.fit.design.frame.iloc[first][_across_and_up(self.axis(self.space))]
 
 
-def _is_line(axis: Axis) -> bool:
-    return isinstance(axis, Coordinates | Times) and len(axis.call.args) == len(axis.columns) == 1
+def part_note(fit: Result) -> str:
+    """For a title, which half of a hurdle model this is."""
+    part = getattr(fit, "part", None)
+    return f", {part} part" if part else ""
 
 
-def _timelike(axis: Axis) -> int:
-    return (axis.kernel.domain == "time") + isinstance(axis, Times)
+def layouts(fit: Result) -> list[Layout]:
+    """Of all terms of all parts, from the one that says most about space and time."""
+    found = fit.each(lambda own: [Layout.of(own, k) for k in range(len(own.terms))])
+    return sorted((one for own in found for one in own), key=Layout._interest, reverse=True)
+
+
+def timeline_of(fit: Result, *, any_line: bool = False) -> Timeline | None:
+    """The model's time, from a random term or else from a fixed one, as in C(year).
+
+    With `any_line`, a random term's only coordinate stands in where there is no time.
+    """
+    timed = [(own, line) for own in layouts(fit) if (line := own.timeline)]
+    for own, line in timed:
+        if Timeline.evident(line.design, line.column, own.space is not None):
+            return line
+    for design in fit.each(lambda own: own.design):
+        for name in names_in(factors_of(design.parsed.fixed)):
+            if name in design.inputs and (fixed := Timeline.evident(design, name)):
+                return fixed
+    lines = [line for own, line in timed if not isinstance(own.axis(own.time or 0), Smoothed)]
+    return lines[0] if any_line and lines else None
+
+
+def plane_of(fit: Result) -> tuple[list[str], bool] | None:
+    """The model's coordinates, across and then up, and whether they are degrees."""
+    axes = [own.axis(own.space or 0) for own in layouts(fit) if own.is_map]
+    return (_across_and_up(axes[0]), axes[0].geographic) if axes else None
+
+
+def _across_and_up(axis: Axis) -> list[str]:
+    return [axis.columns[j] for j in getattr(axis, "degrees", None) or (0, 1)]
+
+
+def _is_plane(axis: Axis) -> bool:
+    return isinstance(axis, Coordinates) and len(axis.columns) == len(axis.call.args) == 2
+
+
+def _timelike(design: Design, axis: Axis, beside_space: bool) -> int:
+    """0 if the axis cannot be drawn as time. A single coordinate can, if nothing else is."""
+    if not len(axis.call.args) == len(axis.columns) == 1 or axis.kernel.domain == "areas":
+        return 0
+    evident = Timeline.evident(design, axis.columns[0], beside_space) is not None
+    if isinstance(axis, Levels):
+        return 2 * evident
+    return 1 + 2 * evident + (axis.kernel.domain == "time") + isinstance(axis, Times)
 
 
 def _spacelike(axis: Axis) -> bool:

@@ -1,41 +1,37 @@
-"""The report: one HTML page that needs no other file. All text goes through `_tag`."""
+"""What the report says about a fit."""
 
-import base64
-import html
-import io
-import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
 
+import pandas as pd
 from matplotlib.figure import Figure
 
-from kronfit import __version__
 from kronfit.errors import InputError, TooLargeError
 from kronfit.matrix.results.estimate import Estimate
+from kronfit.plots.areas import NoMatch
+from kronfit.plots.correlations import correlated_axis
 from kronfit.plots.kinds import draw, kinds_for
-from kronfit.plots.layout import NothingToDraw
+from kronfit.plots.layout import Layout, NothingToDraw
+from kronfit.plots.markup import Markup, document, picture, table, tag
+from kronfit.plots.prediction import usual_rate
+from kronfit.plots.rows import read_rows
 from kronfit.spacetime.results.fit import Fit
+from kronfit.spacetime.results.original import Transformation
 from kronfit.spacetime.results.result import Result
 from kronfit.spacetime.results.summary import how_fitted
+from kronfit.text import label_text, option
 
-_DPI = 130
-_STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; color: #222; background: #fff;
-       max-width: 62rem; margin: 2rem auto; padding: 0 1rem; }
-h1 { font-size: 1.6rem; } h2 { font-size: 1.25rem; margin-top: 2.2rem; }
-h2 { border-bottom: 1px solid #ccc; } h3 { font-size: 1.05rem; margin-bottom: .3rem; }
-pre { font-size: .82rem; background: #f5f5f5; padding: .7rem; overflow-x: auto; }
-code { display: block; background: #f5f5f5; padding: .7rem; overflow-wrap: anywhere; }
-.table { overflow-x: auto; margin: .8rem 0; }
-table { border-collapse: collapse; font-size: .92rem; }
-th, td { padding: .2rem .7rem; text-align: left; border-bottom: 1px solid #e4e4e4; }
-.number { text-align: right; font-variant-numeric: tabular-nums; white-space: nowrap; }
-.warning { background: #fff1e6; border-left: 4px solid #d55e00; padding: .5rem .8rem; }
-figure { margin: 1.5rem 0; break-inside: avoid; } img { max-width: 100%; height: auto; }
-figcaption, footer { color: #555; font-size: .88rem; } footer { margin-top: 3rem; }
-"""
+LONGEST_TABLE = 40  # a longer one is folded away
+MOST_PAIRS = 3  # more correlations than this are drawn too
+MOST_LEVELS = 3  # of a third axis, such as species, whose fields are drawn
 _CAPTIONS = {
     "field": "The term's posterior mode on the link scale. Intervals, where drawn, are 95%.",
+    "effect": "The mean response along each predictor, with the others at their medians or "
+    "commonest levels, and without random effects or offsets. Ticks along the axis are the data.",
+    "map": "Predictions include every random term.",
+    "total": "The sum of the predictions over the grid, with its uncertainty as a whole.",
+    "correlations": "The estimated correlations between the term's levels.",
     "series": "The band is for the mean, so single observations often lie outside it.",
     "residuals": "If the model holds, these residuals are independent and standard normal.",
     "variogram": "Runs of dots outside their band suggest that the covariance does not fit. The "
@@ -46,124 +42,161 @@ _CAPTIONS = {
 }
 
 
-class _Markup(str):
-    """Text that is HTML already."""
+class Extras(NamedTuple):
+    """What a fit does not keep: see `kronfit.plots.report`."""
+
+    new: Any
+    weights: str | float | None
+    areas: Any
+    names: Any
+    label: str | None
 
 
-def _tag(name: str, *children: str, **attributes: str) -> _Markup:
-    inside = "".join(c if isinstance(c, _Markup) else html.escape(c) for c in children)
-    extras = "".join(f' {k.rstrip("_")}="{html.escape(v)}"' for k, v in attributes.items())
-    return _Markup(f"<{name}{extras}>" + ("" if name == "img" else f"{inside}</{name}>"))
-
-
-def page(fit: Any) -> str:
+def page(fit: Any, extras: Extras) -> str:
+    given = [name for name, value in extras._asdict().items() if value is not None]
     if isinstance(fit, Estimate):
-        heading, body = "Kronecker covariance", _estimate(fit)
-    elif isinstance(fit, Result):
-        heading, body = f"GLMM for {fit.primary.design.response}", _glmm(fit)
-    else:
+        if given:
+            raise InputError(f"{option(given[0])} applies to the report of a GLMM only.")
+        return document("Kronecker covariance", _estimate(fit))
+    if not isinstance(fit, Result):
         raise InputError(f"A report needs the result of glmm() or mle(), not {type(fit).__name__}.")
-    content = [_tag("h1", heading), *body, _tag("footer", f"Made by kronfit {__version__}.")]
-    return "\n".join(
-        [
-            '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
-            '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            '<meta http-equiv="Content-Security-Policy" '
-            "content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">",
-            _tag("title", heading),
-            f"<style>{_STYLE}</style>\n</head>\n<body>",
-            *content,
-            "</body>\n</html>\n",
-        ]
-    )
+    if "weights" in given and "new" not in given:
+        raise InputError(f"{option('weights')} is for the total over a grid: add {option('new')}.")
+    return document(f"GLMM for {fit.primary.design.response}", _glmm(fit, extras))
 
 
-def _glmm(fit: Result) -> Iterator[_Markup]:
+def _glmm(fit: Result, extras: Extras) -> Iterator[Markup]:
+    predictions = list(_predictions(fit, extras))  # first, so that a fault in the extras shows soon
     for finding in fit.check().failures:
-        yield _tag(
-            "p", _tag("strong", f"Check {finding.name}: "), finding.message, class_="warning"
-        )
+        yield tag("p", tag("strong", f"Check {finding.name}: "), finding.message, class_="warning")
     if fit.primary.part:
-        yield _tag("p", f"A hurdle model: log-likelihood {fit.loglik:.3f}, AIC {fit.aic:.1f}.")
-        yield from (_tag("p", f.message) for f in fit.check() if f.name == "calibration")
-    for section in fit.each(_part):
-        yield from section
-    yield _tag("h2", "Fitted values and residuals")
-    yield from _figure(fit, "series")
+        yield tag("p", f"A hurdle model: log-likelihood {fit.loglik:.3f}, AIC {fit.aic:.1f}.")
+        yield from (tag("p", f.message) for f in fit.check() if f.name == "calibration")
+    for part in fit.each(lambda own: own):
+        yield from _tables(part)
+        yield from _section("h3", "Random terms", _terms(part, extras))
+    yield from _section("h2", "Effects", _figure(fit, "effect"))
+    yield from _section("h2", "Predictions", predictions)
+    yield tag("h2", "Fitted values and residuals")
+    named = {} if extras.names is None else {"names": extras.names, "label": extras.label}
+    yield from _figure(fit, "series", **named)
     yield from _figure(fit, "residuals")
-    yield _tag("details", _tag("summary", "The summary as text"), _tag("pre", fit.summary()))
+    yield tag("details", tag("summary", "The summary as text"), tag("pre", fit.summary()))
 
 
-def _part(fit: Fit) -> Iterator[_Markup]:
-    yield _tag("h2", f"The {fit.part} part" if fit.part else "Model")
-    yield _tag("code", fit.formula)
+def _section(level: str, heading: str, content: Iterable[Markup]) -> list[Markup]:
+    pieces = list(content)
+    return [tag(level, heading), *pieces] if pieces else []
+
+
+def _tables(fit: Fit) -> Iterator[Markup]:
+    yield tag("h2", f"The {fit.part} part" if fit.part else "Model")
+    yield tag("code", fit.formula)
+    for name, text in fit.design.formulas.items():
+        yield tag("code", f"{'logit' if name == 'zero' else 'log'}({name}) ~ {text.lstrip('~ ')}")
     error = f" (Monte Carlo error {fit.loglik_error:.2g})" if fit.loglik_error else ""
+    summed = fit.model.job.summed
     facts = {
         "family": f"{fit.family.name}, {fit.family.link} link",
         "method": how_fitted(fit),
         "rows": f"{fit.n_obs:,}",
         "solver": fit.solver
-        + "".join(f"; {len(k):,} knots" for k in fit.model.knots.values() if k is not None),
+        + "".join(f"; {len(k):,} knots" for k in fit.model.knots.values() if k is not None)
+        + (f"; each cell given {summed.count} neighbours" if summed else ""),
         "log-likelihood": f"{fit.loglik:.3f}{error}",
         "AIC": f"{fit.aic:.1f}",
     }
-    yield _table(list(facts), [list(facts.values())])
-    yield from (_tag("p", note) for note in fit.design.notes)
-    yield _tag("h3", "Coefficients, with 95% intervals")
-    yield _table(["", *fit.coef.columns], fit.coef.itertuples())
-    if len(fit.params):
-        yield _tag("h3", "Parameters, with 95% intervals")
-        yield _table(list(fit.params.columns), fit.params.itertuples(index=False))
+    yield table(list(facts), [list(facts.values())])
+    yield from (tag("p", note) for note in fit.design.notes)
+    yield from _titled("Coefficients, with 95% intervals", fit.coefficients())
+    if fit.family.link in ("log", "logit") and fit.design.intercept:
+        kind = "Odds ratios" if fit.family.link == "logit" else "Ratios of means or rates"
+        ratios = fit.coefficients(ratios=True)[["estimate", "lower", "upper"]]
+        own = ratios.iloc[1 : len(fit.design.owners)]  # without the intercept and kernels' columns
+        yield from _titled(f"{kind}, with 95% intervals", own)
+    yield from _titled("Wald tests of the terms", fit.anova())
+    yield from _titled("Parameters, with 95% intervals", fit.params, index=False)
     if fit.params["se"].isna().any() or fit.coef["se"].isna().any():
-        yield _tag(
-            "p", "A value that is held fixed, at a boundary or undetermined has no interval."
-        )
-    yield _tag("h3", "Checks")
+        yield tag("p", "A value that is held fixed, at a boundary or undetermined has no interval.")
+    for k, label in enumerate(fit.terms):
+        if correlated_axis(fit, k) is not None:
+            pairs = fit.correlations(k)
+            yield from _titled(f"Correlations in {label}, with 95% intervals", pairs)
+            if len(pairs) > MOST_PAIRS:
+                yield from _figure(fit, "correlations", term=k)
+    yield tag("h3", "Checks")
     findings = [(f.name, "fine" if f.ok else "FAILS", f.message) for f in fit.check()]
-    yield _table(["check", "result", "detail"], findings)
-    if fit.terms:
-        yield _tag("h3", "Random terms")
-    for k in range(len(fit.terms)):
-        yield from _figure(fit, "field", term=k)
+    yield table(["check", "result", "detail"], findings)
+
+
+def _titled(heading: str, frame: pd.DataFrame, index: bool = True) -> Iterator[Markup]:
+    if not len(frame):
+        return
+    labels = frame.index.to_frame().map(label_text).to_numpy()[:, : frame.index.nlevels * index]
+    header = [name or "" for name in frame.index.names] * index
+    rows = [(*own, *row) for own, row in zip(labels, frame.itertuples(False), strict=True)]
+    whole = table([*header, *frame.columns], rows)
+    yield tag("h3", heading)
+    folded = tag("details", tag("summary", f"{len(rows):,} rows"), whole)
+    yield folded if len(rows) > LONGEST_TABLE else whole
+
+
+def _terms(fit: Fit, extras: Extras) -> Iterator[Markup]:
+    """Smooths are among the effects."""
+    for k in (k for k, term in enumerate(fit.design.terms) if not term.smooth):
+        layout = Layout.of(fit, k)
+        views: list[dict[str, Any]] = [{}]
+        if layout.others and None not in (layout.time, layout.space):
+            axis = layout.axis(layout.others[0])
+            views = [{axis.name: label} for label in axis.labels[:MOST_LEVELS]]
+            if len(axis.labels) > MOST_LEVELS:
+                yield tag("p", f"The first {MOST_LEVELS} of {len(axis.labels)} {axis.name}:")
+        for at in views:
+            yield from _field(fit, layout, at, extras)
     yield from _figure(fit, "variogram")
 
 
-def _estimate(fit: Estimate) -> Iterator[_Markup]:
-    yield _tag("pre", fit.summary())
-    for kind in kinds_for(fit):
-        yield _tag("h2", kind.capitalize())
-        yield from _figure(fit, kind)
-    table = _table(list(fit.params.columns), fit.params.itertuples(index=False))
-    yield _tag("details", _tag("summary", "All variances, with 95% intervals"), table)
+def _field(fit: Fit, layout: Layout, at: dict[str, Any], extras: Extras) -> list[Markup]:
+    if extras.areas is not None and layout.is_labelled:
+        with suppress(NoMatch):  # the term is over other groups
+            drawn = {"areas": extras.areas, "label": extras.label}
+            return _figure(fit, "field", term=layout.k, at=at, **drawn)
+    return _figure(fit, "field", term=layout.k, at=at)
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> _Markup:
-    def cell(name: str, value: Any, like: Any) -> _Markup:
-        if not isinstance(like, float):
-            return _tag(name, str(value))
-        text = value if name == "th" else "" if math.isnan(value) else f"{value:.5g}"
-        return _tag(name, text, class_="number")
-
-    body = list(rows)
-    likes = body[0] if body else header
-    lines = [_tag("tr", *(cell("th", *pair) for pair in zip(header, likes, strict=True)))]
-    lines += [_tag("tr", *(cell("td", value, value) for value in row)) for row in body]
-    return _tag("div", _tag("table", *lines), class_="table")
-
-
-def _figure(fit: Any, kind: str, **options: Any) -> Iterator[_Markup]:
-    if kind not in kinds_for(fit):
+def _predictions(fit: Result, extras: Extras) -> Iterator[Markup]:
+    if extras.new is None and extras.areas is None:
         return
-    figure, stream = Figure(), io.BytesIO()
+    rows, last = read_rows(fit, extras.new), fit.named_part(None)
+    linear = Transformation.of(last.design.parsed.response).linear
+    offsets = set(fit.needs()) - set(fit.needs(offset=False))
+    common = {"new": extras.new, "scale": None if linear else "original"}
+    common["offset"] = offsets <= set(rows)
+    views: list[dict[str, Any]] = [{"show": "mean"}, {"show": "se"}]
+    if extras.areas is not None and usual_rate(fit) is not None:
+        views = [{"show": show, "offset": False} for show in ("risk", "exceedance")]
+    for view in views:
+        drawn = {"areas": extras.areas, "label": extras.label}
+        yield from _figure(fit, "map", True, **common | view | drawn)
+    if extras.new is not None:
+        yield from _figure(fit, "total", True, weights=extras.weights, **common)
+
+
+def _estimate(fit: Estimate) -> Iterator[Markup]:
+    yield tag("pre", fit.summary())
+    for kind in kinds_for(fit):
+        yield tag("h2", kind.capitalize())
+        yield from _figure(fit, kind)
+    variances = table(list(fit.params.columns), fit.params.itertuples(index=False))
+    yield tag("details", tag("summary", "All variances, with 95% intervals"), variances)
+
+
+def _figure(fit: Any, kind: str, asked: bool = False, **options: Any) -> list[Markup]:
+    """If it was `asked` for, the page says why it is left out."""
+    figure = Figure()
     try:
         draw(figure, fit, kind, **options)
-    except NothingToDraw:
-        return
-    except TooLargeError as error:
-        yield _tag("p", f"The {kind} plot is left out. {error}")
-        return
-    figure.savefig(stream, format="png", dpi=_DPI, metadata={"Software": None})
-    source = "data:image/png;base64," + base64.b64encode(stream.getvalue()).decode()
-    width = f"{95 * figure.get_figwidth():.0f}"
-    image = _tag("img", src=source, alt=figure.get_suptitle(), width=width)
-    yield _tag("figure", image, _tag("figcaption", _CAPTIONS[kind]))
+    except (NothingToDraw, TooLargeError) as error:
+        told = asked or isinstance(error, TooLargeError)
+        return [tag("p", f"A {kind} plot is left out. {error}")] * told
+    return [picture(figure, _CAPTIONS[kind])]

@@ -7,48 +7,72 @@ which follows the noise, so even a true model would show a trend.
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 from scipy.special import betaincinv, ndtri
 
 from kronfit.arrays import Array, Seed
+from kronfit.data.labels import code_labels
 from kronfit.plots.canvas import (
     BLUE,
-    DIVERGING,
     GREY,
     ORANGE,
-    colour_bar,
     evenly_spaced,
+    label_ticks,
     panels,
     short,
     title,
 )
-from kronfit.plots.layout import Layout
+from kronfit.plots.layout import plane_of, timeline_of
+from kronfit.plots.places import Dots
+from kronfit.plots.scales import about_zero
+from kronfit.spacetime.formula.axes import distinct_rows
 from kronfit.spacetime.results.result import Result
 
-MAX_DOTS = 4000
+MAX_DOTS, MOST_COLUMNS = 4000, 5
 QUARTILES = np.array([0.25, 0.5, 0.75])
 
 
 def residuals(figure: Figure, fit: Result, *, rng: Seed = 0) -> None:
-    first = fit.primary
+    first, data = fit.primary, fit.data
     values = fit.residuals(rng=rng).to_numpy()
-    layout = Layout.of(first) if first.terms else None
+    line, plane = timeline_of(fit, any_line=True), plane_of(fit)
     fixed = first.rows.offset + first.rows.X @ first.beta
     varies = bool(np.ptp(fixed) > 1e-9 * np.abs(fixed).max())
-    timed, mapped = bool(layout and layout.time is not None), bool(layout and layout.is_map)
-    count = 1 + varies + timed + mapped
+    columns = _further_columns(fit, [line.column] if line else [])
+    count = 1 + varies + (line is not None) + (plane is not None) + len(columns)
     grid = iter(panels(figure, count, 2 if count == 4 else 3, (3.6, 2.9)))
     _quantiles(next(grid), values)
     if varies:
         name = "fixed effects and offset" + " of presence" * bool(first.part)
         _trend(next(grid), fixed, values, name)
-    if layout and layout.time is not None:
-        panel, times = next(grid), layout.points(layout.time)[layout.index(layout.time), 0]
-        _trend(panel, times, values, short(layout.axis(layout.time).name))
-        layout.mark_time(panel)
-    if layout and mapped:
-        _by_site(figure, next(grid), layout, values)
+    for name in columns:
+        _against(next(grid), data[name], values)
+    if line is not None:
+        panel, (times, when) = next(grid), line.locate(data)
+        _trend(panel, times[when], values, short(line.column))
+        line.mark(panel, data)
+    if plane is not None:
+        _by_site(figure, next(grid), data[plane[0]], plane[1], values)
     title(figure, "Quantile residuals")
+
+
+def _further_columns(fit: Result, drawn: list[str]) -> list[str]:
+    """Those of the smooths and of the family's formulas, which the fixed effects do not show."""
+    names = []
+    for design in fit.each(lambda own: own.design):
+        curves = [t.axes[0].columns for t in design.terms if t.smooth]
+        names += [columns[0] for columns in curves if len(columns) == 1]
+        names += [name for own in design.parsed.others.values() for name in own.predictor_names]
+    return [n for n in dict.fromkeys(names) if n in fit.data and n not in drawn][:MOST_COLUMNS]
+
+
+def _against(panel: Any, column: pd.Series, values: Array) -> None:
+    if column.dtype.kind in "iuf":
+        return _trend(panel, column.to_numpy(float), values, short(column.name))
+    labels = code_labels(column)
+    _trend(panel, labels.codes, values, short(column.name), 0.25)
+    label_ticks(panel.xaxis, labels.levels, 12)
 
 
 def _quantiles(panel: Any, values: Array) -> None:
@@ -63,11 +87,13 @@ def _quantiles(panel: Any, values: Array) -> None:
     panel.set_title("Distribution, with a 95% band for each dot", fontsize=9)
 
 
-def _trend(panel: Any, x: Array, values: Array, name: str) -> None:
-    dots = np.random.default_rng(0).choice(len(x), min(len(x), MAX_DOTS), replace=False)
-    panel.plot(x[dots], values[dots], ".", color=BLUE, markersize=2.5, alpha=0.35, mew=0)
+def _trend(panel: Any, x: Array, values: Array, name: str, jitter: float = 0.0) -> None:
+    rng = np.random.default_rng(0)
+    dots = rng.choice(len(x), min(len(x), MAX_DOTS), replace=False)
+    across = x[dots] + rng.uniform(-jitter, jitter, len(dots))
+    panel.plot(across, values[dots], ".", color=BLUE, markersize=2.5, alpha=0.35, mew=0)
     edges = np.quantile(x, np.linspace(0, 1, int(np.clip(len(x) // 60, 1, 20)) + 1)[1:-1])
-    bins = np.searchsorted(edges, x, side="right")
+    bins = x if jitter else np.searchsorted(edges, x, side="right")
     members = [bins == b for b in np.unique(bins)]
     observed = [np.quantile(values[m], QUARTILES) for m in members]
     panel.plot([x[m].mean() for m in members], observed, ".-", color=ORANGE, lw=1, markersize=3)
@@ -77,16 +103,13 @@ def _trend(panel: Any, x: Array, values: Array, name: str) -> None:
     panel.set_title("Quartiles, and where they should lie", fontsize=9)
 
 
-def _by_site(figure: Figure, panel: Any, layout: Layout, values: Array) -> None:
-    assert layout.space is not None
-    sites, index = layout.sites(), layout.index(layout.space)
-    counts = np.bincount(index, minlength=len(sites))
-    score = np.bincount(index, values, len(sites)) / np.sqrt(np.maximum(counts, 1))
-    size = float(np.clip(4000 / len(sites), 3, 60))
-    style = {"cmap": DIVERGING, "vmin": -4, "vmax": 4, "edgecolors": GREY, "linewidths": 0.2}
-    seen = counts > 0
-    dots = panel.scatter(*sites.to_numpy()[seen].T, c=score[seen], s=size, **style)
-    colour_bar(figure, panel, dots)
-    layout.shape_map(panel, sites)
-    panel.set(xlabel=short(sites.columns[0]), ylabel=short(sites.columns[1]))
+def _by_site(
+    figure: Figure, panel: Any, where: pd.DataFrame, geographic: bool, values: Array
+) -> None:
+    points, index = distinct_rows(list(where.to_numpy(float).T))
+    score = np.bincount(index, values) / np.sqrt(np.bincount(index))
+    colours = about_zero(np.array([4.0]))
+    Dots(pd.DataFrame(points, columns=where.columns), geographic).paint(panel, score, colours)
+    colours.explain(figure, panel, "")
+    panel.set(xlabel=short(where.columns[0]), ylabel=short(where.columns[1]))
     panel.set_title("Each site's mean, as a z-score", fontsize=9)

@@ -9,11 +9,15 @@ from matplotlib.figure import Figure
 from kronfit.arguments import number
 from kronfit.arrays import Array
 from kronfit.data.frames import as_frame
+from kronfit.data.labels import code_labels, find_labels
 from kronfit.errors import InputError
 from kronfit.plots.canvas import BLUE, GREY, MAX_PANELS, evenly_spaced, panels, short, title
-from kronfit.plots.layout import Layout, NothingToDraw
+from kronfit.plots.layout import NothingToDraw, layouts, timeline_of
+from kronfit.plots.rows import names_of, response_name
+from kronfit.plots.stations import station_names
+from kronfit.spacetime.formula.bases import Covariates
 from kronfit.spacetime.results.result import Result
-from kronfit.text import listed
+from kronfit.text import listed, option
 
 
 def series(
@@ -25,87 +29,102 @@ def series(
     new: Any = None,
     last: int = 100,
     level: float = 0.95,
+    names: Any = None,
+    label: str | None = None,
 ) -> None:
-    layout = Layout.of(fit.primary)
-    if layout.time is None:
-        raise NothingToDraw("A series needs a random term with a time axis, such as ar1(year).")
-    design, axis = layout.fit.design, layout.axis(layout.time)
-    names = _grouping(layout) if by is None else [by] if isinstance(by, str) else list(by)
-    data = fit.data
-    if not all(isinstance(name, str) and name in data for name in names):
-        raise InputError(f"by= must name columns that the model uses: {listed(data.columns, 20)}.")
-    when = layout.index(layout.time)
+    line = timeline_of(fit, any_line=True)
+    if line is None:
+        raise NothingToDraw("A series needs a time in the model, as in ar1(year) or C(year).")
+    design, data = fit.primary.design, fit.data
+    columns = _grouping(fit, line.column) if by is None else names_of(by)
+    if not all(name in data for name in columns):
+        raise InputError(
+            f"{option('by')} must name columns that the model uses: {listed(data.columns, 20)}."
+        )
+    called = station_names(fit, columns, names, label)
+    known, when = line.locate(data)
     recent = when > when.max() - number("last", last, 0.0, np.inf)
-    data = data[recent]
-    y = fit.observed[recent]
-    chosen = _choose(data, names, y / np.maximum(_trials(data, design.trials), 1), groups)
-    inputs = [name for names in fit.each(lambda own: own.design.inputs) for name in names]
-    needed = [*inputs, *names, *filter(None, [design.trials])]
-    future = None if new is None else as_frame(new, needed, what="new data")
+    data, y = data[recent], fit.observed[recent]
+    share = y / np.maximum(_trials(data, design.trials), 1)
+    chosen = _choose(data, columns, share, _keys(groups, called))
+    needed = [*fit.needs(), *columns, *filter(None, [design.trials])]
+    future = None if new is None else design.as_fitted(as_frame(new, needed, what="new data"))
 
     grid = panels(figure, len(chosen), 3, (3.4, 2.3) if len(chosen) > 1 else (7, 3.5), sharex=True)
-    known, pooled = layout.points(layout.time)[:, 0], False
-    ticks: dict[float, Any] = {}
+    pooled, drawn = False, []
     for panel, key in zip(grid, chosen, strict=True):
-        mine = _members(data, names, key)
+        mine = _members(data, columns, key)
         frames = [data[mine]]
-        if future is not None and (more := _members(future, names, key)).any():
+        if future is not None and (more := _members(future, columns, key)).any():
             frames.append(future[more])
         for frame in frames:
-            points, index = design.locate(axis, frame)
-            x, size = points[:, 0], np.bincount(index, _trials(frame, design.trials))
-            ticks |= dict(zip(x[index], frame[axis.columns[0]], strict=True))
+            x, index = line.locate(frame)
+            size = np.bincount(index, _trials(frame, design.trials))
+            drawn.append(frame[[line.column]])
             pooled |= len(x) < len(frame)
             _band(panel, x, _mean_at(fit, frame, index, size, level), known, frame is not frames[0])
             if frame is frames[0]:
                 seen = np.bincount(index, y[mine]) / np.where(size > 0, size, np.nan)
                 panel.plot(x, seen, ".", color=GREY, markersize=4 if len(x) < 80 else 2.5)
-        if names:
-            panel.set_title(f"{short(', '.join(names))} = {short(key)}", fontsize=9)
-    times = np.array(sorted(ticks))
+        if columns:
+            coded = f"{short(', '.join(columns))} = {short(key)}"
+            panel.set_title(short(called[key], 40) if key in called else coded, fontsize=9)
     for panel in grid:
-        layout.mark_time(panel, [ticks[time] for time in times], times)
-    figure.supxlabel(short(axis.name) + f" (the last {last:,})" * (not recent.all()), fontsize=9)
-    response = short(design.response) + (f" / {short(design.trials)}" if design.trials else "")
-    figure.supylabel(response + ", mean over rows" * pooled, fontsize=9)
+        line.mark(panel, pd.concat(drawn))
+    figure.supxlabel(short(line.column) + f" (the last {last:,})" * (not recent.all()), fontsize=9)
+    figure.supylabel(response_name(fit, None, True) + ", mean over rows" * pooled, fontsize=9)
     title(figure, f"Observed (dots), and the fitted mean with its {100 * level:g}% band")
 
 
-def _grouping(layout: Layout) -> list[str]:
-    """The term's other columns; but not the sites if, as in a survey, they are seldom revisited."""
-    axes = list(layout.others)
+def _grouping(fit: Result, time: str) -> list[str]:
+    """The main term's other columns; but not sites that, as in a survey, are seldom revisited."""
+    layout = next((own for own in layouts(fit) if not own.fit.design.terms[own.k].smooth), None)
+    if layout is None:
+        return []
+    axes = [j for j in layout.others if not isinstance(layout.axis(j), Covariates)]
     if layout.space is not None:
         visits = np.bincount(layout.index(layout.space))
         axes = [layout.space, *axes] if np.median(visits[visits > 0]) >= 3 else axes
-    return list(dict.fromkeys(name for j in axes for name in layout.axis(j).columns))
+    columns = (name for j in axes for name in layout.axis(j).columns)
+    return [name for name in dict.fromkeys(columns) if name != time]
 
 
-def _choose(data: pd.DataFrame, names: list[str], y: Array, wanted: Any) -> list[tuple[Any, ...]]:
+def _keys(groups: Any, called: dict[tuple[Any, ...], Any]) -> list[tuple[Any, ...]] | None:
+    """The groups that were asked for, by their names or by the values of their columns."""
+    if groups is None:
+        return None
+    by_name = {name: key for key, name in called.items()}
+    wanted = list(groups) if pd.api.types.is_list_like(groups) else [groups]
+    return [key if isinstance(key, tuple) else by_name.get(key, (key,)) for key in wanted]
+
+
+def _choose(data: pd.DataFrame, names: list[str], y: Array, keys: Any) -> list[tuple[Any, ...]]:
     """The groups to draw: by default six well-observed ones, from the lowest to the highest."""
     if not names:
         return [()]
     grouped = pd.Series(y, data.index).groupby([data[name] for name in names], observed=True)
     table = grouped.agg(["size", "mean"])
-    if wanted is None:
+    if keys is None:
         ranked = table[table["size"] >= table["size"].median() / 2].sort_values("mean").index
-        wanted = ranked[evenly_spaced(len(ranked), 6)]
-    wanted = list(wanted) if pd.api.types.is_list_like(wanted) else [wanted]
-    keys = [key if isinstance(key, tuple) else (key,) for key in wanted]
+        keys = _keys(ranked[evenly_spaced(len(ranked), 6)], {})
     if not 0 < len(keys) <= MAX_PANELS:
-        raise InputError(f"groups= must hold from 1 to {MAX_PANELS} groups, not {len(keys)}.")
+        raise InputError(
+            f"{option('groups')} must hold from 1 to {MAX_PANELS} groups, not {len(keys)}."
+        )
     for key in keys:
         if len(key) != len(names) or not _members(data, names, key).any():
             raise InputError(
                 f"No row drawn has {', '.join(names)} = {short(key)}. "
                 f"There are {listed(table.index, 4)}."
             )
-    return keys
+    return [next(data[_members(data, names, key)][names].itertuples(False, None)) for key in keys]
 
 
 def _members(frame: pd.DataFrame, names: list[str], key: tuple[Any, ...]) -> Array:
     mask = np.ones(len(frame), dtype=bool)
     for name, value in zip(names, key, strict=True):
-        mask &= frame[name].isin([value]).to_numpy(bool)
+        labels = code_labels(frame[name])
+        mask &= labels.codes == find_labels(pd.Index([value]), labels.levels)[0]
     return mask
 
 

@@ -23,6 +23,7 @@ from kronfit.plots.pairs import Pairs
 from kronfit.spacetime.families import Response
 from kronfit.spacetime.fields.targets import blocks
 from kronfit.spacetime.formula.axes import Levels
+from kronfit.spacetime.formula.bases import Covariates
 from kronfit.spacetime.results.fit import Fit
 from kronfit.spacetime.results.result import Result
 
@@ -59,6 +60,8 @@ def variogram(
     rng: Seed = 0,
 ) -> None:
     layout = Layout.of(fit.named_part(part), term)
+    if term is None and layout.fit.design.terms[layout.k].smooth and not layout.is_map:
+        raise NothingToDraw("A variogram needs a random term over space or time.")
     generator = np.random.default_rng(generator_from(rng).integers(2**63))
     curves = [curve for curve in _curves(layout, generator) if len(curve.average(curve.x))]
     if not curves:
@@ -124,11 +127,11 @@ def _departures(fit: Fit, count: int, rng: Rng) -> Iterator[Array]:
 
 def _curves(layout: Layout, rng: Rng) -> Iterator[Curve]:
     groups = np.zeros(layout.fit.n_obs, dtype=np.int64)
-    for j in layout.others:
+    for j in (j for j in layout.others if not isinstance(layout.axis(j), Covariates)):
         groups = pd.factorize(groups * len(layout.points(j)) + layout.index(j))[0]
     times, when = np.zeros(1), np.zeros_like(groups)
     if layout.time is not None:
-        times, when = layout.points(layout.time)[:, 0], layout.index(layout.time)
+        times, when = layout.times()
     step = float(np.median(np.diff(times))) if len(times) > 1 else 1.0
     max_lag = int(np.ceil(np.ptp(times) / step / 2))
 
