@@ -2,6 +2,8 @@
 
     python examples/pacific_cod.py pcod.csv grid.csv
 
+It writes its figures and tables to the folder `cod`.
+
 The data come with the R package sdmTMB, from Fisheries and Oceans Canada. To export them:
 
     write.csv(sdmTMB::pcod, "pcod.csv"); write.csv(sdmTMB::qcs_grid, "grid.csv")
@@ -12,6 +14,7 @@ absent, which leaves the amounts a field of small variance.
 """
 
 import sys
+from pathlib import Path
 
 import kronfit as kf
 
@@ -30,3 +33,14 @@ index = fit.total(grid, by="year", weights=4 / 1000)
 index["mean tow"] = tows.groupby("year")["density"].mean() * len(cells) * 4 / 1000
 print("\nBiomass in tonnes, beside the mean tow times the area:")
 print(index.round(2))
+
+out = Path("cod")
+out.mkdir(exist_ok=True)
+kf.write_table(index.reset_index(), out / "index.csv")
+kf.write_table(fit.anova().reset_index(), out / "tests.csv")
+kf.write_table(fit.params.reset_index("part"), out / "parameters.csv")
+
+fit.plot("effect", name="depth").savefig(out / "depth.pdf")
+fit.plot("total", new=grid, by="year", weights=4 / 1000).savefig(out / "index.pdf")
+fit.plot("map", new=grid, times=[2003, 2009, 2017]).savefig(out / "density.pdf")
+print(f"\nThe figures and tables are in {out}/.")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import matplotlib
 import pytest
+from matplotlib import pyplot
 
 from kronfit.cli import main
 
@@ -51,3 +52,4 @@ def test_page(page, tmp_path, monkeypatch, capsys):
             for line in code.replace("\\\n", " ").splitlines():
                 if line.startswith("kronfit "):
                     run_command(line, capsys)
+    pyplot.close("all")

@@ -228,7 +228,7 @@ def read_report(fit):
     ("formula", "family", "figures"),
     [
         ("catch ~ offset(w/9) + exponential(x, y):ar1(month)", "delta_gamma", 6),
-        ("count ~ w", "poisson", 1),
+        ("count ~ w", "poisson", 2),
         ("count ~ w:iid(area) + periodic(t, period=4):ar1(t)", "poisson", 5),
         ("count ~ matern(x, y, w)", "poisson", 3),
     ],
@@ -239,6 +239,26 @@ def test_reports(data, formula, family, figures):
     assert len(page.images) == figures
     assert f"{fit.loglik:.3f}" in page.text and f"{fit.coef.estimate.iloc[0]:.5g}" in page.text
     assert all(finding.message in page.text for finding in fit.check())
+
+
+def test_the_report_has_the_tables_and_figures_of_newer_models(data):
+    formula = "count ~ kind + s(w, k=5) + (1 + z | area)"
+    fit = kf.glmm(formula, data, "zipoisson", zero="~ kind", method="laplace")
+    page = read_report(fit)
+    tests, pair = fit.anova(), fit.correlations("(1 + z | area)").iloc[0]
+    ratio = fit.coefficients(ratios=True).estimate.iloc[1]
+    for value in (*tests.chisq, tests.edf.iloc[-1], pair.estimate, ratio):
+        assert f"{value:.5g}" in page.text
+    assert "logit(zero) ~ kind" in page.text
+    assert len(page.images) == 3  # the groups' effects, the predictors' effects, the residuals
+
+
+def test_the_variogram_keeps_a_smooth_at_its_fitted_curve(data):
+    wavy = data.assign(z=data.z + 8 * np.sin(2 * data.w))
+    fit = kf.glmm("z ~ s(w) + iid(area):ar1(t)", wavy)
+    fitted, observed = fit.plot("variogram").axes[0].lines
+    assert observed.get_ydata().max() < 3 < wavy.z.var() / 5
+    np.testing.assert_allclose(fitted.get_ydata(), observed.get_ydata(), rtol=0.35)
 
 
 def test_labels_stay_text_in_figures_and_pages(data):

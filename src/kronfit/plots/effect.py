@@ -131,7 +131,9 @@ def _curves(panel: Any, subject: _Subject, table: pd.DataFrame, scale: str | Non
     *by, along = (table.iloc[:, j] for j in range(table.shape[1] - 4))
     values, column = table.iloc[:, -4:][ENDS].to_numpy(), str(along.name)
     design = next(part.design for part in _parts(fit) if column in part.design.frame)
-    line = None if _is_category(_parts(fit), data, column) else Timeline.along(design, column)
+    smoothed = any(term.smooth and column in term.axes[0].columns for term in design.terms)
+    steady = smoothed or not _is_category(_parts(fit), data, column)
+    line = Timeline.along(design, column) if steady else None
     if line is None or along.nunique() <= 2:
         x, labels = pd.factorize(along)
         draw_curves(panel, x, values, next(iter(by), None), joined=False, dots=True)
@@ -170,7 +172,7 @@ def _leave_room(panel: Any, values: Array, rugs: int) -> None:
     if len(finite) and np.ptp(finite):
         low, high = finite[:, 1].min(), finite[:, 2].max()
         if low >= 0 and high > 1:
-            high = min(high, HEADROOM * finite[:, 0].max())
+            high = min(high, HEADROOM * finite[:, [0, 2]].min(axis=1).max())
         panel.set_ylim(low - (0.03 + 0.03 * rugs) * (high - low), high + 0.04 * (high - low))
 
 

@@ -24,6 +24,7 @@ from kronfit.plots.canvas import (
     title,
 )
 from kronfit.plots.layout import Layout
+from kronfit.plots.modes import mode_at
 from kronfit.plots.places import Places, Surface, check_count, draw_maps
 from kronfit.plots.rows import held_values
 from kronfit.plots.timeline import MOST_MAPS
@@ -147,9 +148,7 @@ class _View:
             moments = fit.latent.moments(rows, of="part")
             values = np.array([moments.mode, np.sqrt(moments.variance)])
         else:
-            values = np.empty((1, len(when)))
-            for block in fit.latent.blocks(rows, fit.latent.targets(rows)):
-                values[0, block.rows] = block.mode
+            values = mode_at(fit, rows)
         return values.reshape(-1, len(times), count)
 
     def shown(self, sites: Sites, times: pd.DataFrame) -> tuple[Array, scales.Colours]:

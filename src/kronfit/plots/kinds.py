@@ -1,7 +1,9 @@
 """Which figures each kind of fit has."""
 
 import inspect
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -64,5 +66,16 @@ def draw(figure: Figure, fit: Any, kind: str | None, **options: Any) -> None:
             f"The {kind} plot has no option {wrong}. It has: {', '.join(right) or 'none'}."
         )
     figure.set_layout_engine("constrained")
-    kinds[kind](figure, fit, **options)
+    with warning_once():
+        kinds[kind](figure, fit, **options)
     keep_text_plain(figure)
+
+
+@contextmanager
+def warning_once() -> Iterator[None]:
+    """Each panel makes its own predictions, and each would repeat the doubts about the fit."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        yield
+    for message, category in dict.fromkeys((str(own.message), own.category) for own in caught):
+        warnings.warn(message, category, stacklevel=6)

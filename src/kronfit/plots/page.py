@@ -11,11 +11,10 @@ from kronfit.errors import InputError, TooLargeError
 from kronfit.matrix.results.estimate import Estimate
 from kronfit.plots.areas import NoMatch
 from kronfit.plots.correlations import correlated_axis
-from kronfit.plots.kinds import draw, kinds_for
+from kronfit.plots.kinds import draw, kinds_for, warning_once
 from kronfit.plots.layout import Layout, NothingToDraw
 from kronfit.plots.markup import Markup, document, picture, table, tag
-from kronfit.plots.prediction import usual_rate
-from kronfit.plots.rows import read_rows
+from kronfit.plots.rows import read_rows, usual_rate
 from kronfit.spacetime.results.fit import Fit
 from kronfit.spacetime.results.original import Transformation
 from kronfit.spacetime.results.result import Result
@@ -62,7 +61,8 @@ def page(fit: Any, extras: Extras) -> str:
         raise InputError(f"A report needs the result of glmm() or mle(), not {type(fit).__name__}.")
     if "weights" in given and "new" not in given:
         raise InputError(f"{option('weights')} is for the total over a grid: add {option('new')}.")
-    return document(f"GLMM for {fit.primary.design.response}", _glmm(fit, extras))
+    with warning_once():
+        return document(f"GLMM for {fit.primary.design.response}", _glmm(fit, extras))
 
 
 def _glmm(fit: Result, extras: Extras) -> Iterator[Markup]:

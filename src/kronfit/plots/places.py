@@ -26,6 +26,7 @@ class Places(ABC):
 
     def __init__(self, corners: Array, names: Sequence[str], geographic: bool) -> None:
         self.names = list(names)
+        self.crowd = len(corners)  # the most places in one panel, which sets the size of dots
         self.squeeze = max(np.cos(np.radians(corners[:, 1].mean())), 0.1) if geographic else 1.0
         width, height = np.ptp(corners, axis=0)
         self.tallness = height / width / self.squeeze if width and height else 1.0
@@ -59,7 +60,7 @@ class Dots(Places):
     def paint(self, panel: Any, values: Array, colours: Colours) -> None:
         there = np.flatnonzero(~np.isnan(values))
         width = 2.4 if panel.get_subplotspec().get_gridspec().ncols > 1 else 5.0
-        size = float(np.clip(700 * width**2 / max(len(there), 1), 2, 25 * width))
+        size = float(np.clip(800 * width**2 / max(self.crowd, 1), 3, 25 * width))
         edge = {"edgecolors": GREY, "linewidths": 0.2 * (size > 6)}
         dots = panel.scatter(*self.xy[there].T, c=values[there], s=size, **edge, **colours.style)
         dots.set_rasterized(len(there) > MOST_VECTORS)
@@ -178,7 +179,7 @@ def draw_maps(
     quantity: str,
 ) -> None:
     """A map for each row of `values`."""
-    count = len(values)
+    count, places.crowd = len(values), (~np.isnan(values)).sum(axis=1).max()
     width = 5.5 if count == 1 else 3.2 if count <= 3 or count == 9 else 2.6
     size = width, width * float(np.clip(places.tallness, 0.4, 1.4)) + 0.25
     across = 2 if count == 4 else 3 if count == 9 else 4 if count <= 24 else 6

@@ -18,12 +18,12 @@ from kronfit.plots.layout import NothingToDraw, part_note, plane_of, timeline_of
 from kronfit.plots.places import Places, check_count, draw_maps, grid_or_dots
 from kronfit.plots.rows import (
     at_times,
-    has_offset,
     held_note,
     names_of,
     read_rows,
     require_columns,
     response_name,
+    usual_rate,
 )
 from kronfit.plots.timeline import Timeline
 from kronfit.spacetime.formula.axes import Levels, distinct_rows
@@ -33,8 +33,6 @@ from kronfit.text import listed, option
 
 SHOWN = "mean", "estimate", "se", "lower", "upper", "risk", "exceedance"
 USUAL_COORDINATES = ("x", "y"), ("easting", "northing"), ("lon", "lat"), ("longitude", "latitude")
-#: An offset is of expected counts if the observed ones add up to within this factor of them.
-EXPECTED = 5.0
 
 
 def prediction(
@@ -109,8 +107,6 @@ class _Quantity(NamedTuple):
 
     @property
     def subject(self) -> str:
-        if self.usual == 1:
-            return "relative risk"
         return response_name(self.fit, self.scale, self.offset)
 
     @property
@@ -172,17 +168,6 @@ class _Quantity(NamedTuple):
         sizes = np.bincount(cell, weights, cells)
         sums = np.bincount(cell, weights * values, cells)
         return sums / np.where(sizes > 0, sizes, np.nan), differing
-
-
-def usual_rate(fit: Result) -> float | None:
-    """1 if the offset is of expected counts, the overall rate for another, and None for none."""
-    last = fit.named_part(None)
-    if not has_offset(last) or last.family.link != "log":
-        return None
-    offsets = last.rows.offset if last is fit else last.design.rows(fit.data).offset
-    rate = float(fit.observed.sum() / np.exp(offsets).sum())
-    counts = last.family.discrete and not last.part
-    return 1.0 if counts and 1 / EXPECTED < rate < EXPECTED else float(f"{rate:.3g}") or None
 
 
 def _panels(

@@ -24,6 +24,7 @@ from kronfit.plots.canvas import (
     title,
 )
 from kronfit.plots.layout import plane_of, timeline_of
+from kronfit.plots.modes import with_smooths_fixed
 from kronfit.plots.places import Dots
 from kronfit.plots.scales import about_zero
 from kronfit.spacetime.formula.axes import distinct_rows
@@ -37,7 +38,8 @@ def residuals(figure: Figure, fit: Result, *, rng: Seed = 0) -> None:
     first, data = fit.primary, fit.data
     values = fit.residuals(rng=rng).to_numpy()
     line, plane = timeline_of(fit, any_line=True), plane_of(fit)
-    fixed = first.rows.offset + first.rows.X @ first.beta
+    rows = with_smooths_fixed(first)
+    fixed = rows.offset + rows.X @ first.beta
     varies = bool(np.ptp(fixed) > 1e-9 * np.abs(fixed).max())
     columns = _further_columns(fit, [line.column] if line else [])
     count = 1 + varies + (line is not None) + (plane is not None) + len(columns)
@@ -58,7 +60,7 @@ def residuals(figure: Figure, fit: Result, *, rng: Seed = 0) -> None:
 
 
 def _further_columns(fit: Result, drawn: list[str]) -> list[str]:
-    """Those of the smooths and of the family's formulas, which the fixed effects do not show."""
+    """Those of the smooths and of the family's formulas, whose shapes may be too simple."""
     names = []
     for design in fit.each(lambda own: own.design):
         curves = [t.axes[0].columns for t in design.terms if t.smooth]

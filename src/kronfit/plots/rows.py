@@ -14,6 +14,9 @@ from kronfit.plots.canvas import short
 from kronfit.spacetime.results.result import Result
 from kronfit.text import listed, option
 
+#: An offset is of expected counts if the observed ones add up to within this factor of them.
+EXPECTED = 5.0
+
 
 def read_rows(fit: Result, new: Any, named: Iterable[str] = (), at: Any = None) -> pd.DataFrame:
     """Every column of `new`, spelt as in the fit or as `named`; or the fitted rows.
@@ -23,12 +26,14 @@ def read_rows(fit: Result, new: Any, named: Iterable[str] = (), at: Any = None) 
     at = held_values(at)
     frame = fit.data
     if new is not None:
-        given = {name.strip().casefold(): name for name in column_names(new, "new data")}
-        spelt = {name.casefold(): name for name in [*named, *at, *frame] if isinstance(name, str)}
-        exact = set(column_names(new)) & {*named, *at, *frame}
-        others = [name for key, name in given.items() if key not in spelt]
-        wanted = dict.fromkeys([*exact, *(spelt[key] for key in given if key in spelt)])
-        frame = as_frame(new, wanted, others, "new data")
+        given, columns = column_names(new, "new data"), {}
+        for name in dict.fromkeys([*frame, *named, *at]):
+            alike = [own for own in given if own.strip().casefold() == str(name).casefold()]
+            if name in alike or len(alike) == 1:
+                columns[name] = name if name in alike else alike[0]
+        whole = as_frame(new, given, what="new data")
+        frame = whole.drop(columns=list(columns.values()))
+        frame = frame.assign(**{name: whole[own].array for name, own in columns.items()})
     if not len(frame):
         raise InputError("The new data have no rows to draw.")
     for name, value in at.items():
@@ -96,9 +101,21 @@ def response_name(fit: Result, scale: str | None, offset: bool) -> str:
     if design.trials:
         name += f" / {short(design.trials)}"
     name = {"presence": f"P({name} > 0)", "positive": f"{name}, if above 0"}.get(part or "", name)
-    name += " at offset 0" * (has_offset(fit) and not offset)
+    if has_offset(fit) and not offset:
+        name = "relative risk" if usual_rate(fit) == 1 else f"{name} without the offset"
     return name + ", link scale" * (scale == "link")
 
 
 def has_offset(fit: Result) -> bool:
     return any(fit.each(lambda own: bool(own.design.parsed.offsets)))
+
+
+def usual_rate(fit: Result) -> float | None:
+    """1 if the offset is of expected counts, the overall rate for another, and None for none."""
+    last = fit.named_part(None)
+    if not has_offset(last) or last.family.link != "log":
+        return None
+    offsets = last.rows.offset if last.n_obs == fit.n_obs else last.design.rows(fit.data).offset
+    rate = float(fit.observed.sum() / np.exp(offsets).sum())
+    counts = last.family.discrete and not last.part
+    return 1.0 if counts and 1 / EXPECTED < rate < EXPECTED else float(f"{rate:.3g}") or None

@@ -2,7 +2,8 @@
 
 Both are of the response on the link scale, less its expectation. A count or a 0/1 response
 adds noise to that in no closed form, so the fitted variogram is the mean of the same statistic
-over data simulated from the fit. That covers every family and every sum of terms.
+over data simulated from the fit. That covers every family and every sum of terms. Smooths count
+as fixed effects, so they keep their fitted curves.
 """
 
 from collections.abc import Iterator
@@ -19,12 +20,14 @@ from kronfit.arguments import whole_number
 from kronfit.arrays import Array, Rng, Seed, generator_from
 from kronfit.plots.canvas import BLUE, GREEN, GREY, ORANGE, panels, short, title
 from kronfit.plots.layout import Layout, NothingToDraw
+from kronfit.plots.modes import with_smooths_fixed
 from kronfit.plots.pairs import Pairs
 from kronfit.spacetime.families import Response
 from kronfit.spacetime.fields.targets import blocks
 from kronfit.spacetime.formula.axes import Levels
 from kronfit.spacetime.formula.bases import Covariates
 from kronfit.spacetime.results.fit import Fit
+from kronfit.spacetime.results.predictor import Predictor
 from kronfit.spacetime.results.result import Result
 
 MAX_PAIRS = 200_000  # for each curve
@@ -112,11 +115,12 @@ def variogram(
 
 def _departures(fit: Fit, count: int, rng: Rng) -> Iterator[Array]:
     """On the link scale, the response less its expectation: the data's, then simulated ones."""
-    rows = fit.rows
+    rows = with_smooths_fixed(fit)
+    predictor = Predictor([fit], [rows], fit.data.index)
 
     def simulated() -> Iterator[Array]:
         for part in blocks(count, fit.n_obs):
-            for y in fit.simulate(n=part.stop - part.start, rng=rng):
+            for y in predictor.simulate(part.stop - part.start, False, rng):
                 yield fit.family.initial(Response(y, rows.trials))
 
     # Zeros and ones do not follow the fixed effects far, so taking those away would add a trend.
