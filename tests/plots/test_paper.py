@@ -126,6 +126,14 @@ def test_a_hurdle_has_effects_surfaces_totals_and_maps(tows, grid):
     assert cells.max() == pytest.approx(fit.parts.presence.predict(rows).estimate.max())
 
 
+def test_the_positive_part_is_drawn_from_its_own_rows(tows):
+    formula = "kg ~ s(x, y, k=8, by=gear) + iid(station):iid(year)"
+    fit = kf.glmm(["kg ~ 1", formula], tows, "delta_gamma", method="laplace")
+    sites = plot(fit, "effect", name="s(x, y)").axes[0].collections[1].get_offsets()
+    assert len(sites) == tows.query("kg > 0 and gear == 'net'").station.nunique()
+    assert plot(fit, "variogram", simulations=2).axes[0].lines[1].get_xdata().tolist() == [1]
+
+
 def test_totals_use_a_grid_at_every_time(survey, grid):
     rows = grid.merge(pd.DataFrame({"year": YEARS}), how="cross")
     table = survey.total(rows, by="year", weights="size")

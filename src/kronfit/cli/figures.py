@@ -93,11 +93,14 @@ def plot(
     scale: Literal["response", "original", "link"] | None = None,
     offset: Annotated[bool | None, Parameter(negative="--no-offset")] = None,
     no_random: Flag = False,
+    random: list[str] | None = None,
     groups: list[str] | None = None,
     last: int | None = None,
     level: float | None = None,
     simulations: Simulations = None,
-    seed: Annotated[int | None, Parameter(validator=validators.Number(gte=0))] = None,
+    seed: Annotated[
+        int | None, Parameter(alias="--rng", validator=validators.Number(gte=0))
+    ] = None,
     dpi: Annotated[int, Parameter(validator=validators.Number(gte=30, lte=1200))] = 200,
     sources: Sources = SOURCES,
     files: Files = FILES,
@@ -140,6 +143,8 @@ def plot(
         Whether predictions include the offset. They do, but for risk and exceedance.
     no_random
         Leave out every random term but the smooths.
+    random
+        The same, but keep this term: its label, or its number from 0. Repeat for more.
     groups
         For series, a station or area to draw: its name, or values such as -73.7,42.6. Repeat for
         more.
@@ -171,7 +176,7 @@ def plot(
         part=part,
         scale=scale,
         offset=offset,
-        random=False if no_random else None,
+        random=list(map(options.axis, random)) if random else False if no_random else None,
         groups=groups and list(map(_group, groups)),
         last=last,
         level=level,

@@ -12,7 +12,7 @@ from kronfit.data.frames import as_frame
 from kronfit.data.labels import code_labels, find_labels
 from kronfit.data.table import DataNote
 from kronfit.errors import InputError
-from kronfit.plots.places import Dots, Places, Polygons, in_degrees
+from kronfit.plots.places import Dots, Places, Polygons, in_degrees, named_as_degrees
 from kronfit.text import listed, option
 
 
@@ -66,7 +66,8 @@ def read_areas(areas: Any, label: str | None, known: Mapping[str, pd.Index]) -> 
         )
     places: Places
     if not shaped:
-        places = Dots(areas.drop(columns=label or [], errors="ignore"), False)
+        centres = areas.drop(columns=label or [], errors="ignore")
+        places = Dots(centres, named_as_degrees(centres))
     elif (areas.geom_type == "Point").all():
         places = Dots(areas.get_coordinates(), in_degrees(areas))
     else:

@@ -20,8 +20,8 @@ from kronfit.plots.canvas import (
 )
 from kronfit.plots.curves import ENDS, MOST_BANDS, draw_curves
 from kronfit.plots.layout import NothingToDraw, part_note
-from kronfit.plots.places import Surface
-from kronfit.plots.rows import held_note, held_values, names_of, response_name
+from kronfit.plots.places import Surface, named_as_degrees
+from kronfit.plots.rows import held_note, held_values, names_of, observed_rows, response_name
 from kronfit.plots.timeline import Timeline
 from kronfit.spacetime.formula.expansion import factors_of, names_in
 from kronfit.spacetime.formula.terms import Term
@@ -127,7 +127,7 @@ def _partner(subject: _Subject, at: Any) -> str | None:
 
 
 def _curves(panel: Any, subject: _Subject, table: pd.DataFrame, scale: str | None) -> None:
-    fit, data = subject.fit, subject.fit.data
+    fit, data = subject.fit, observed_rows(subject.fit)
     *by, along = (table.iloc[:, j] for j in range(table.shape[1] - 4))
     values, column = table.iloc[:, -4:][ENDS].to_numpy(), str(along.name)
     design = next(part.design for part in _parts(fit) if column in part.design.frame)
@@ -148,7 +148,8 @@ def _curves(panel: Any, subject: _Subject, table: pd.DataFrame, scale: str | Non
         }
         for level, own in members.items():  # a level's curve ends where its own data do
             step = np.diff(distinct).max()
-            beyond = (x < seen[own].min() - step) | (x > seen[own].max() + step)
+            low, high = seen[own].min(initial=np.inf), seen[own].max(initial=-np.inf)
+            beyond = (x < low - step) | (x > high + step)
             values = np.where((beyond & (by[0] == level).to_numpy())[:, None], np.nan, values)
         drawn = draw_curves(panel, x, values, next(iter(by), None), joined=True, dots=False)
         rugs = [(seen, GREY)]
@@ -183,10 +184,10 @@ def _rug(panel: Any, x: Array, colour: Any, row: int) -> None:
 
 
 def _surface(figure: Figure, panel: Any, fit: Any, term: Term) -> None:
-    columns, data = list(term.axes[0].columns), fit.data
+    columns, data = list(term.axes[0].columns), observed_rows(fit)
     if term.level is not None:
         data = data[fit.rows.terms[fit.term_number(term.label)].multiplier > 0]
-    mesh = Surface(data[columns].drop_duplicates(), False)
+    mesh = Surface(data[columns].drop_duplicates(), named_as_degrees(columns))
     rows = mesh.frame.assign(**dict.fromkeys(names_in(term.slopes), 1.0))
     if term.level is not None:
         rows = rows.assign(**{n: data[n].iloc[0] for n in names_in([term.level.node]) if n in data})

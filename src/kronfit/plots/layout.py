@@ -83,7 +83,7 @@ class Layout:
         line = self.timeline
         assert self.time is not None and line is not None
         if isinstance(self.axis(self.time), Levels):
-            return line.locate(line.fitted)
+            return line.locate(self.fit.design.frame.iloc[self.fit.rows.kept])
         return self.points(self.time)[:, 0], self.index(self.time)
 
     @property

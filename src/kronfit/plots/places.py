@@ -1,7 +1,7 @@
 """Values at places: as the cells of a grid, as dots or as polygons, in one map or several."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -159,6 +159,10 @@ class Polygons(Places):
         panel.autoscale_view()
         panel.set_axis_off()
         self.shape(panel)
+
+
+def named_as_degrees(names: Iterable[Any]) -> bool:
+    return [str(name).casefold()[:3] for name in names] == ["lon", "lat"]
 
 
 def in_degrees(shapes: Any) -> bool:

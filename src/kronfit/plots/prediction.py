@@ -15,7 +15,7 @@ from kronfit.plots import scales
 from kronfit.plots.areas import Atlas, NoMatch, read_areas
 from kronfit.plots.canvas import share_note, short, title
 from kronfit.plots.layout import NothingToDraw, part_note, plane_of, timeline_of
-from kronfit.plots.places import Places, check_count, draw_maps, grid_or_dots
+from kronfit.plots.places import Places, check_count, draw_maps, grid_or_dots, named_as_degrees
 from kronfit.plots.rows import (
     at_times,
     held_note,
@@ -224,8 +224,7 @@ def _points(fit: Result, rows: pd.DataFrame, coords: Any) -> tuple[Places, Array
     if len(set(chosen)) != 2:
         raise InputError(f"{option('coords')} must name two columns: across, then up.")
     require_columns(rows, chosen, False)
-    if chosen != names:
-        geographic = [name.casefold()[:3] for name in chosen] == ["lon", "lat"]
+    geographic = (geographic and chosen == names) or named_as_degrees(chosen)
     table = Table(rows[chosen], new=True, readings=fit.primary.design.readings)
     columns = [table.numbers(name) for name in chosen]
     for name, values in zip(chosen, columns, strict=True):

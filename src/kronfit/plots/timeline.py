@@ -62,8 +62,8 @@ class Timeline:
             return line
         words = re.sub("(?<=[a-z])(?=[A-Z])", "_", column).lower()
         named = bool(_TIME_NAME.fullmatch(words))
-        if line.clock is not None:
-            return line if named or line.clock.unit in UNITS else None
+        if line.clock is not None and (named or line.clock.unit in UNITS):
+            return line
         values = line.locate(line.fitted)[0]
         whole = not (values % 1).any()
         years = beside_space and YEARS[0] <= values[0] and values[-1] <= YEARS[1]

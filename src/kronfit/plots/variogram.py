@@ -116,7 +116,7 @@ def variogram(
 def _departures(fit: Fit, count: int, rng: Rng) -> Iterator[Array]:
     """On the link scale, the response less its expectation: the data's, then simulated ones."""
     rows = with_smooths_fixed(fit)
-    predictor = Predictor([fit], [rows], fit.data.index)
+    predictor = Predictor([fit], [rows], pd.RangeIndex(fit.n_obs))
 
     def simulated() -> Iterator[Array]:
         for part in blocks(count, fit.n_obs):
