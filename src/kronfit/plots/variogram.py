@@ -2,7 +2,8 @@
 
 Both are of the response on the link scale, less its expectation. A count or a 0/1 response
 adds noise to that in no closed form, so the fitted variogram is the mean of the same statistic
-over data simulated from the fit. That covers every family and every sum of terms.
+over data simulated from the fit. That covers every family and every sum of terms. Smooths count
+as fixed effects, so they keep their fitted curves.
 """
 
 from collections.abc import Iterator
@@ -19,11 +20,14 @@ from kronfit.arguments import whole_number
 from kronfit.arrays import Array, Rng, Seed, generator_from
 from kronfit.plots.canvas import BLUE, GREEN, GREY, ORANGE, panels, short, title
 from kronfit.plots.layout import Layout, NothingToDraw
+from kronfit.plots.modes import with_smooths_fixed
 from kronfit.plots.pairs import Pairs
 from kronfit.spacetime.families import Response
 from kronfit.spacetime.fields.targets import blocks
 from kronfit.spacetime.formula.axes import Levels
+from kronfit.spacetime.formula.bases import Covariates
 from kronfit.spacetime.results.fit import Fit
+from kronfit.spacetime.results.predictor import Predictor
 from kronfit.spacetime.results.result import Result
 
 MAX_PAIRS = 200_000  # for each curve
@@ -59,6 +63,8 @@ def variogram(
     rng: Seed = 0,
 ) -> None:
     layout = Layout.of(fit.named_part(part), term)
+    if term is None and layout.fit.design.terms[layout.k].smooth and not layout.is_map:
+        raise NothingToDraw("A variogram needs a random term over space or time.")
     generator = np.random.default_rng(generator_from(rng).integers(2**63))
     curves = [curve for curve in _curves(layout, generator) if len(curve.average(curve.x))]
     if not curves:
@@ -109,11 +115,12 @@ def variogram(
 
 def _departures(fit: Fit, count: int, rng: Rng) -> Iterator[Array]:
     """On the link scale, the response less its expectation: the data's, then simulated ones."""
-    rows = fit.rows
+    rows = with_smooths_fixed(fit)
+    predictor = Predictor([fit], [rows], pd.RangeIndex(fit.n_obs))
 
     def simulated() -> Iterator[Array]:
         for part in blocks(count, fit.n_obs):
-            for y in fit.simulate(n=part.stop - part.start, rng=rng):
+            for y in predictor.simulate(part.stop - part.start, False, rng):
                 yield fit.family.initial(Response(y, rows.trials))
 
     # Zeros and ones do not follow the fixed effects far, so taking those away would add a trend.
@@ -124,11 +131,11 @@ def _departures(fit: Fit, count: int, rng: Rng) -> Iterator[Array]:
 
 def _curves(layout: Layout, rng: Rng) -> Iterator[Curve]:
     groups = np.zeros(layout.fit.n_obs, dtype=np.int64)
-    for j in layout.others:
+    for j in (j for j in layout.others if not isinstance(layout.axis(j), Covariates)):
         groups = pd.factorize(groups * len(layout.points(j)) + layout.index(j))[0]
     times, when = np.zeros(1), np.zeros_like(groups)
     if layout.time is not None:
-        times, when = layout.points(layout.time)[:, 0], layout.index(layout.time)
+        times, when = layout.times()
     step = float(np.median(np.diff(times))) if len(times) > 1 else 1.0
     max_lag = int(np.ceil(np.ptp(times) / step / 2))
 
