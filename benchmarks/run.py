@@ -1,7 +1,7 @@
 """Run the speed benchmarks and print their tables: all of them, or those that are named.
 
-The statistical studies (coverage, sparse_data, random_models, test_sizes, glmm_separability,
-mle_coverage, mle_groups) run only when named.
+The statistical studies (coverage, sparse_data, random_models, designs, smooths, against_glmmtmb,
+test_sizes, glmm_separability, mle_coverage, mle_groups) run only when named.
 """
 
 import os
@@ -9,7 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-SPEED = ["against_tmb", "scale", "mle", "mle_jobs", "mle_disk", "simulated_ratios"]
+SPEED = ["against_r", "against_tmb", "against_gpboost", "cliffs", "sweep", "scale", "surveys"]
+SPEED += ["species", "mle", "mle_jobs", "mle_disk", "simulated_ratios"]
 
 if __name__ == "__main__":
     # These force an older kernel on the BLAS, for kronfit and its peers alike.

@@ -9,10 +9,9 @@ from scipy.spatial.distance import cdist
 import kronfit as kf
 
 TRUTH = {"Intercept": 0.5, "x1": 0.5, "variance": 1.0, "range": 0.2, "rho": 0.7, "mix": 0.8}
-TRUTH |= {"power": 1.5}
 LEROUX = "response ~ x1 + leroux(site):ar1(time)"
 TYPE_IV = "response ~ x1 + bym2(site) + rw1(time) + icar(site):rw1(time)"
-DISPERSION = {"gaussian": 0.25, "tweedie": 1.0}
+DISPERSION = {"gaussian": 0.25}
 
 
 def field(covariance, times, rng):
@@ -27,10 +26,8 @@ def write(name, family, xy, site, time, w, rng):
     eta = TRUTH["Intercept"] + TRUTH["x1"] * x1 + w
     if family == "gaussian":
         response = eta + DISPERSION[family] ** 0.5 * rng.standard_normal(len(w))
-    elif family == "poisson":
-        response = rng.poisson(np.exp(eta))
     else:
-        response = rng.gamma(rng.poisson(2 * np.exp(eta / 2)), 0.5 * np.exp(eta / 2))
+        response = rng.poisson(np.exp(eta))
     table = pd.DataFrame({"site": site, "x": xy[site, 0], "y": xy[site, 1], "time": time})
     table, path = table.assign(x1=x1, response=response), SCRATCH / name
     table.to_csv(path, index=False) if name.endswith(".csv") else table.to_parquet(path)
@@ -79,20 +76,6 @@ def areas(columns=62, rows=50, times=20, interaction=False):
     return write("areas.csv", "poisson", xy, site, time, w.ravel(), rng), SCRATCH / "edges.csv"
 
 
-def tows(count=20_000, years=20, waves=20_000):
-    """The field is a sum of many random waves, with the exponential kernel's spectrum."""
-    rng = np.random.default_rng(2)
-    xy, time = rng.uniform(size=(count, 2)), rng.integers(years, size=count)
-    frequency = (
-        rng.standard_normal((2, waves)) / np.abs(rng.standard_normal(waves)) / TRUTH["range"]
-    )
-    phase, w = rng.uniform(0, 2 * np.pi, waves), np.empty(count)
-    heights = np.hstack([field(np.eye(100), years, rng) for _ in range(waves // 100)])
-    for t in range(years):
-        w[time == t] = np.cos(xy[time == t] @ frequency + phase) @ heights[t] * (2 / waves) ** 0.5
-    return write("tows.parquet", "tweedie", xy, np.arange(count), time, w, rng)
-
-
 def worst_error(result, family, others=None):
     """The largest distance of an estimate from the truth, or from `others`, in standard errors."""
     truth = others or TRUTH | {"dispersion": DISPERSION.get(family)}
@@ -104,9 +87,7 @@ def large():
 
     def row(case, family, path, seconds, gigabytes, **options):
         fit = kronfit(path, family=family, repeats=1, **options)
-        error = (
-            worst_error(fit, family) if "formula" not in options or "neighbours" in options else ""
-        )
+        error = worst_error(fit, family) if options.get("formula", LEROUX) == LEROUX else ""
         memory = fit["peak_rss_mb"] / 1024
         return (
             case,
@@ -128,10 +109,27 @@ def large():
     )
     yield row("Gaussian, 4000 x 2000", "gaussian", stations("gaussian", 4000, 2000, 0), 3 * unit, 6)
     data, edges = areas()
-    half = peer("tmb", "--data", data, "--adjacency", edges)["seconds"] / 2
-    areal = {"formula": "response ~ x1 + leroux(site):ar1(time)", "neighbours": str(edges)}
-    yield row("Poisson, Leroux, 3100 x 20", "poisson", data, half, 2, **areal)
-    yield row("Tweedie, 20,000 tows in 20 years", "tweedie", tows(), unit, 2)
+    eighth = peer("tmb", "--data", data, "--adjacency", edges)["seconds"] / 8
+    leroux = row(
+        "Poisson, Leroux, 3100 x 20",
+        "poisson",
+        data,
+        eighth,
+        2,
+        formula=LEROUX,
+        neighbours=str(edges),
+    )
+    yield leroux
+    data, edges = areas(interaction=True)
+    yield row(
+        "Poisson, BYM2 and type IV, 3100 x 20",
+        "poisson",
+        data,
+        2 * leroux[2],
+        2,
+        formula=TYPE_IV,
+        neighbours=str(edges),
+    )
     cod = "density ~ depth_scaled + I(depth_scaled^2) + exponential(x, y):ar1(time)"
     yield row(
         "Tweedie, all of pcod",

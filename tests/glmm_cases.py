@@ -10,7 +10,7 @@ from kronfit.spacetime.estimation.model import Options, build_model
 from kronfit.spacetime.estimation.optimum import Optimum
 from kronfit.spacetime.families import get_family
 from kronfit.spacetime.fields.knots import shares_of
-from kronfit.spacetime.formula.design import build_design
+from kronfit.spacetime.formula.build import build_design
 from kronfit.spacetime.results.fit import Fit
 
 # Two components, and the island 6.

@@ -7,7 +7,7 @@ from scipy.spatial.distance import pdist
 
 from kronfit.errors import InputError
 from kronfit.spacetime.formula.axes import EARTH_RADIUS
-from kronfit.spacetime.formula.design import build_design
+from kronfit.spacetime.formula.build import build_design
 
 
 def build(right, objects=None, neighbours=None, **columns):

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kronfit.errors import InputError, KronfitError, TooLargeError
-from kronfit.spacetime.formula.design import build_design
+from kronfit.spacetime.formula.build import build_design
 
 FORMULA = "y ~ w + kind + offset(log(area)) + exponential(e, n):ar1(day) + iid(site)"
 
@@ -89,7 +89,7 @@ def test_polars_needs_no_pyarrow():
     script = """
 import sys; sys.modules["pyarrow"] = None
 import datetime as dt, polars as pl
-from kronfit.spacetime.formula.design import build_design
+from kronfit.spacetime.formula.build import build_design
 data = pl.DataFrame({
     "y": [1, 2, None, 4], "g": ["a", "b", None, "a"],
     "s": pl.Series(["low", "top", "low", "mid"], dtype=pl.Enum(["low", "mid", "high", "top"])),

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from kronfit import kernels
 from kronfit.errors import InputError, KronfitError, TooLargeError
-from kronfit.spacetime.formula.design import build_design
+from kronfit.spacetime.formula.build import build_design
 from kronfit.spacetime.formula.expansion import columns_used
 from kronfit.spacetime.formula.expressions import FUNCTIONS
 

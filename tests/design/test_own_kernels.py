@@ -8,7 +8,7 @@ import pytest
 
 import kronfit as kf
 from kronfit.data.table import DataNote
-from kronfit.spacetime.formula.design import build_design
+from kronfit.spacetime.formula.build import build_design
 
 
 class Trend(kf.kernels.Exponential):

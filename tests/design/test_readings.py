@@ -10,7 +10,8 @@ import kronfit as kf
 from kronfit.data.labels import find_labels
 from kronfit.data.table import DataNote
 from kronfit.errors import InputError
-from kronfit.spacetime.formula.design import Selection, build_design
+from kronfit.spacetime.formula.build import build_design
+from kronfit.spacetime.formula.design import Selection
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Every solver, kernel and family against dense algebra, from one table of models."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from glmm_cases import Oracle, fit_at, model_of, new_rows, prior_covariance, somewhere, table
@@ -150,8 +152,19 @@ def test_value_gradient_and_posterior(terms, family, solver, monkeypatch):
     effect, latent = (ahead - behind) / 2e-4, fit_at(model, x, direction[:, None]).latent
     found = latent.moments(new)
     np.testing.assert_allclose(found.mode, mode, atol=1e-5)
-    np.testing.assert_allclose(found.latent, covariance.diagonal(), atol=1e-5, rtol=1e-4)
-    np.testing.assert_allclose(found.variance - found.latent, effect**2, atol=1e-4, rtol=1e-3)
+    given = latent.moments(new, errors=False).variance
+    np.testing.assert_allclose(given, covariance.diagonal(), atol=1e-5, rtol=1e-4)
+    if smooths := [
+        g.slot for g, t in zip(model.grids, model.design.terms, strict=True) if t.smooth
+    ]:
+        oracle.theta[smooths], K = 0.0, partial(prior_covariance, model, oracle.theta)
+        oracle.G = np.linalg.solve(
+            np.eye(model.n) + oracle.W[:, None] * K(model.rows, model.rows), np.diag(oracle.W)
+        )
+    np.testing.assert_allclose(
+        found.latent, oracle.posterior(new)[1].diagonal(), atol=1e-5, rtol=1e-4
+    )
+    np.testing.assert_allclose(found.variance - given, effect**2, atol=1e-4, rtol=1e-3)
 
     if "knots" not in terms:  # there the oracle gives each row an unresolved part of its own
         group, amounts = np.arange(len(mode)) % 3, np.linspace(-1, 2, len(mode))

@@ -98,6 +98,28 @@ def test_a_straight_smooth_passes_its_checks():
     assert fit.check() and fit.anova().edf.iloc[0] == pytest.approx(1, abs=1e-3)
 
 
+@pytest.mark.parametrize("method", ["laplace", "ep"])
+def test_a_curve_that_falls_into_zeros_gives_sound_totals(method):
+    rng = np.random.default_rng(0)
+    data = DATA.assign(x=rng.gamma(3, 0.6, len(DATA)))
+    data["mean"] = np.exp(3 - 2.5 * (data.x - 1.2) ** 2 + rng.normal(0, 0.5, 30)[data.g])
+    fit = kf.glmm(
+        "n ~ s(x) + (1 | g)", data.assign(n=rng.poisson(data["mean"])), "poisson", method=method
+    )
+    assert fit.predict(scale="link").se.max() > 6
+    total = fit.total(data.assign(x=data.x * (1 + (data.x > 4)))).iloc[0]
+    assert total.lower < data["mean"].sum() < total.upper < 1.1 * total.lower
+    assert fit.loo().calibration == pytest.approx(1, abs=0.03)
+
+
+def test_a_hurdles_positive_part_answers_for_its_own_rows():
+    part = kf.glmm("sparse ~ z + (1 | g)", DATA, "delta_poisson").parts.positive
+    present = DATA[DATA["sparse"] > 0]
+    assert part.residuals().index.equals(present.index)
+    pd.testing.assert_frame_equal(part.predict(), part.predict(present))
+    pd.testing.assert_frame_equal(part.total(by="g"), part.total(present, "g"))
+
+
 def test_the_spellings_of_slopes():
     loglik = {
         terms: kf.glmm(f"y ~ z + {terms}", DATA).loglik

@@ -13,7 +13,7 @@ import pytest
 import kronfit as kf
 from kronfit.cli import main
 from kronfit.io.files import FileNote
-from kronfit.spacetime.formula.design import build_design
+from kronfit.spacetime.formula.build import build_design
 
 pytestmark = pytest.mark.filterwarnings("ignore::kronfit.io.files.FileNote")
 

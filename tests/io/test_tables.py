@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from kronfit.errors import InputError, KronfitError, TooLargeError
 from kronfit.io.files import FileNote
 from kronfit.io.tables import read_table
-from kronfit.spacetime.formula.design import build_design
+from kronfit.spacetime.formula.build import build_design
 from kronfit.text import command_line
 
 pytestmark = pytest.mark.filterwarnings("ignore::kronfit.io.files.FileNote")

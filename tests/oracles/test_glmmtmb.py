@@ -21,7 +21,10 @@ def label(case):
 
 
 def test_every_family_has_a_stored_fit():
-    assert {case["options"]["family"] for case in STORED["cases"]} == {*FAMILIES, *HURDLES}
+    """A hurdle's fit holds that of its truncated counts."""
+    mixed = json.loads((Path(__file__).parents[1] / "glmm/mixed.json").read_text()).values()
+    stored = {case["options"]["family"] for case in STORED["cases"]} | {c["family"] for c in mixed}
+    assert stored | {HURDLES[name] for name in stored & set(HURDLES)} == {*FAMILIES, *HURDLES}
 
 
 @pytest.mark.parametrize("case", STORED["cases"], ids=label)

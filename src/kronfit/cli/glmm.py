@@ -214,7 +214,7 @@ def predict(
             result = model.effective_area(table, rng=seed, **common, **sums)
         elif summed:
             result = model.total(
-                table, random=kept, mean_of=split(mean_of) or None, **common, **sums
+                table, random=kept, mean_of=split(mean_of) or None, rng=seed, **common, **sums
             )
         else:
             result = model.predict(table, rng=seed, random=kept, **common, **details)

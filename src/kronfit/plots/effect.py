@@ -21,11 +21,11 @@ from kronfit.plots.canvas import (
 from kronfit.plots.curves import ENDS, MOST_BANDS, draw_curves
 from kronfit.plots.layout import NothingToDraw, part_note
 from kronfit.plots.places import Surface, named_as_degrees
-from kronfit.plots.rows import held_note, held_values, names_of, observed_rows, response_name
+from kronfit.plots.rows import held_note, held_values, names_of, response_name
 from kronfit.plots.timeline import Timeline
 from kronfit.spacetime.formula.expansion import factors_of, names_in
 from kronfit.spacetime.formula.terms import Term
-from kronfit.spacetime.results.effects import _is_called, _is_category
+from kronfit.spacetime.results.effects import is_called, is_category
 from kronfit.spacetime.results.result import Result
 from kronfit.text import option
 
@@ -108,7 +108,7 @@ def _named(fit: Result, name: str) -> list[_Subject]:
     """A smooth has a panel for each part of a hurdle model, and a surface for each level too."""
     found = []
     for part in _parts(fit) if name not in fit.data else ():
-        terms = [term for term in part.design.terms if term.smooth and _is_called(term, name)]
+        terms = [term for term in part.design.terms if term.smooth and is_called(term, name)]
         surfaces = [_Subject(part, t.label, t) for t in terms if len(t.axes[0].columns) == 2]
         found += surfaces or [_Subject(part, name)] * bool(terms)
     return found or [_Subject(fit, name)]
@@ -121,18 +121,18 @@ def _partner(subject: _Subject, at: Any) -> str | None:
         names = [name for name in names_in(term.values()) if name in data]
         for other in names if subject.name in names else ():
             free = other != subject.name and other not in at
-            if free and _is_category(parts, data, other) and data[other].nunique() <= MOST_BANDS:
+            if free and is_category(parts, data, other) and data[other].nunique() <= MOST_BANDS:
                 return other
     return None
 
 
 def _curves(panel: Any, subject: _Subject, table: pd.DataFrame, scale: str | None) -> None:
-    fit, data = subject.fit, observed_rows(subject.fit)
+    fit, data = subject.fit, subject.fit.data
     *by, along = (table.iloc[:, j] for j in range(table.shape[1] - 4))
     values, column = table.iloc[:, -4:][ENDS].to_numpy(), str(along.name)
     design = next(part.design for part in _parts(fit) if column in part.design.frame)
     smoothed = any(term.smooth and column in term.axes[0].columns for term in design.terms)
-    steady = smoothed or not _is_category(_parts(fit), data, column)
+    steady = smoothed or not is_category(_parts(fit), data, column)
     line = Timeline.along(design, column) if steady else None
     if line is None or along.nunique() <= 2:
         x, labels = pd.factorize(along)
@@ -184,7 +184,7 @@ def _rug(panel: Any, x: Array, colour: Any, row: int) -> None:
 
 
 def _surface(figure: Figure, panel: Any, fit: Any, term: Term) -> None:
-    columns, data = list(term.axes[0].columns), observed_rows(fit)
+    columns, data = list(term.axes[0].columns), fit.data
     if term.level is not None:
         data = data[fit.rows.terms[fit.term_number(term.label)].multiplier > 0]
     mesh = Surface(data[columns].drop_duplicates(), named_as_degrees(columns))

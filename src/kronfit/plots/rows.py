@@ -46,12 +46,6 @@ def read_rows(fit: Result, new: Any, named: Iterable[str] = (), at: Any = None) 
     return frame
 
 
-def observed_rows(fit: Result) -> pd.DataFrame:
-    """`fit.data`; but for the positive part of a hurdle model, only the rows that it has."""
-    first = fit.primary
-    return fit.data.iloc[np.searchsorted(first.design.kept, first.rows.kept)]
-
-
 def held_values(at: Any) -> Mapping[str, Any]:
     if at is not None and not isinstance(at, Mapping):
         raise InputError('at= must be a dict, such as {"species": "cod"}.')

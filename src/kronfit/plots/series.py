@@ -13,7 +13,7 @@ from kronfit.data.labels import code_labels, find_labels
 from kronfit.errors import InputError
 from kronfit.plots.canvas import BLUE, GREY, MAX_PANELS, evenly_spaced, panels, short, title
 from kronfit.plots.layout import NothingToDraw, layouts, timeline_of
-from kronfit.plots.rows import names_of, observed_rows, response_name
+from kronfit.plots.rows import names_of, response_name
 from kronfit.plots.stations import station_names
 from kronfit.spacetime.formula.bases import Covariates
 from kronfit.spacetime.results.result import Result
@@ -35,7 +35,7 @@ def series(
     line = timeline_of(fit, any_line=True)
     if line is None:
         raise NothingToDraw("A series needs a time in the model, as in ar1(year) or C(year).")
-    design, data = fit.primary.design, observed_rows(fit)
+    design, data = fit.primary.design, fit.data
     columns = _grouping(fit, line.column) if by is None else names_of(by)
     if not all(name in data for name in columns):
         raise InputError(

@@ -16,7 +16,8 @@ from kronfit.spacetime.families import HURDLES, Family, Response, get_family
 from kronfit.spacetime.families.linked import UNITLESS
 from kronfit.spacetime.fields.neighbours import SummedGrid, choose_neighbours
 from kronfit.spacetime.fields.rows import Rows
-from kronfit.spacetime.formula.design import Design, build_design
+from kronfit.spacetime.formula.build import build_design
+from kronfit.spacetime.formula.design import Design
 from kronfit.spacetime.posterior.draws import prior_eta
 from kronfit.spacetime.results.fit import Fit
 from kronfit.spacetime.results.hurdle import HurdleFit, Parts, rows_of, without_offsets

@@ -17,8 +17,8 @@ from kronfit.results import LEVEL, TestResult, check_simulations
 from kronfit.spacetime.assessment.interaction import IMPORTANCE, interaction_scores
 from kronfit.spacetime.assessment.validate import require_fit
 from kronfit.spacetime.estimation.model import build_model
-from kronfit.spacetime.formula.design import Term
 from kronfit.spacetime.formula.stored import design_state, restore_design
+from kronfit.spacetime.formula.terms import Term
 from kronfit.spacetime.results.fit import Fit
 from kronfit.spacetime.results.result import Result
 from kronfit.text import option

@@ -22,7 +22,8 @@ from kronfit.spacetime.families import Family
 from kronfit.spacetime.families.base import RowValues
 from kronfit.spacetime.fields.grid import Dimension, Grid
 from kronfit.spacetime.fields.rows import Rows, TermRows
-from kronfit.spacetime.formula.design import Design, Term
+from kronfit.spacetime.formula.design import Design
+from kronfit.spacetime.formula.terms import Term
 from kronfit.text import option
 
 

@@ -31,7 +31,7 @@ class Prior:
     kernel: Any
 
     @classmethod
-    def read(cls, parameter: Parameter, given: Any, dimension: int, kernel: Any) -> "Prior":
+    def read(cls, parameter: Parameter, given: Any, dimension: int, kernel: Any = None) -> "Prior":
         name = parameter.name
         if name not in WITH_PRIORS:
             raise InputError(f"Priors apply to variance, range, rho and mix, not to {name}.")

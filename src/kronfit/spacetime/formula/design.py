@@ -1,8 +1,8 @@
-"""From a formula and a table to arrays. This is the last step that sees a data frame."""
+"""How a model turns a table into arrays. This is the last step that sees a data frame."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -10,24 +10,19 @@ import pandas as pd
 
 from kronfit.arrays import Array
 from kronfit.data.frames import as_frame
-from kronfit.data.readings import FileData, Reading
-from kronfit.data.table import Table, UnusableRows, learn_reading, name_rows
+from kronfit.data.readings import Reading
+from kronfit.data.table import Table, name_rows
 from kronfit.errors import InputError
 from kronfit.spacetime.fields.rows import Rows, TermRows
 from kronfit.spacetime.formula.axes import Axis
 from kronfit.spacetime.formula.expansion import (
     Formula,
-    check_bars,
     factors_of,
     names_in,
-    read_formula,
-    read_other,
 )
 from kronfit.spacetime.formula.expressions import CONSTANTS, Evaluator, Learnt
-from kronfit.spacetime.formula.fixed import FixedEffects, adds_to, check_rank
-from kronfit.spacetime.formula.terms import Objects, Term, read_terms
-
-__all__ = ["Axis", "Design", "Term", "build_design"]
+from kronfit.spacetime.formula.fixed import FixedEffects, adds_to
+from kronfit.spacetime.formula.terms import Term
 
 
 class Selection(NamedTuple):
@@ -134,7 +129,7 @@ class Design:
         table = Table(self.select(new, chosen, response=response), new=True, readings=self.readings)
         for name in self.needs(chosen):
             table.require(~table.empty(name), f"Column {name!r} is empty")
-        return self._rows(Evaluator(table, self._learnt), response, chosen)
+        return self.coded(Evaluator(table, self._learnt), response, chosen)
 
     def locate(self, axis: Axis, new: pd.DataFrame) -> tuple[Array, Array]:
         """The distinct points of `new` on one axis, and each row's. It needs no other column."""
@@ -153,7 +148,7 @@ class Design:
             f"{rule.rstrip('.')}.{example}"
         )
 
-    def _rows(self, evaluator: Evaluator, response: bool, chosen: Selection = WHOLE) -> Rows:
+    def coded(self, evaluator: Evaluator, response: bool, chosen: Selection = WHOLE) -> Rows:
         table = evaluator.table
         offset = np.zeros(len(table))
         for node in self.parsed.offsets if chosen.offset and chosen.fixed else ():
@@ -230,7 +225,7 @@ class Design:
         if y.ndim > 1:
             raise InputError(f"The response {node.text} gives several columns, and must give one.")
         bad = ~np.isfinite(y)
-        if bad.any() and (bad := bad & ~_no_response(self.parsed, table)).any():
+        if bad.any() and (bad := bad & ~no_response(self.parsed, table)).any():
             raise InputError(
                 f"The response {node.text} is infinite or undefined in {table.name_rows(bad)}. "
                 "Correct the data, or use another transformation or family."
@@ -238,105 +233,7 @@ class Design:
         return y
 
 
-def build_design(
-    formula: str,
-    data: Any,
-    *,
-    trials: str | None = None,
-    weights: str | None = None,
-    neighbours: Any = None,
-    objects: Any = None,
-    missing: str = "raise",
-    require_response: bool = True,
-    version: int = 2,
-    formulas: Mapping[str, str] | None = None,
-) -> tuple[Design, Rows]:
-    """Read a formula and its data. Without `require_response`, the left side is ignored.
-
-    `formulas` are for the family's parameters, by name.
-    """
-    if missing not in ("raise", "drop"):
-        raise InputError(f'missing= must be "raise" or "drop", not {missing!r}.')
-    for option, name in (("trials", trials), ("weights", weights)):
-        if name is not None and not isinstance(name, str):
-            raise InputError(f"{option}= must name a column, not be a {type(name).__name__}.")
-    named = Objects(objects, neighbours)
-    parsed = read_formula(formula, named.kernels)
-    formulas = formulas or {}
-    others = {name: read_other(name, text, named.kernels) for name, text in formulas.items()}
-    parsed = replace(parsed, others=others)
-    if require_response and not parsed.response_names:
-        raise InputError("The formula has no response. Name a column on the left of the ~.")
-    if version > 1:
-        check_bars(parsed, named.kernels)
-    names = [*(parsed.response_names if require_response else []), *parsed.predictor_names]
-    extra = [name for name in (trials, weights) if name is not None]
-    needed = [name for name in names if name not in CONSTANTS]
-    written = data.readings if isinstance(data, FileData) else {}
-    table = Table(as_frame(data, needed + extra, names), readings=written)
-    inputs = tuple(name for name in parsed.predictor_names if name in table)
-
-    left_out: Counter[str] = Counter()
-
-    def leave_out(mask: Array, reason: str) -> None:
-        left_out[reason] += int(mask.sum())
-        table.leave_out(mask)
-
-    if require_response:
-        leave_out(_no_response(parsed, table), "an empty response")
-    if weights is not None:
-        leave_out(table.numbers(weights) == 0, "a weight of zero")
-    faults = set()
-    while True:  # leaving rows out changes levels, knots and scales, so each time start again
-        if not len(table):
-            raise InputError(" ".join(["The data have no rows to fit.", *_counted(left_out)]))
-        try:
-            for name in (*inputs, *extra):
-                table.require(~table.empty(name), f"Column {name!r} is empty")
-            evaluator = Evaluator(table, Learnt(version))
-            design = Design(
-                formula=formula,
-                response=parsed.response.text if parsed.response else "",
-                intercept=parsed.intercept,
-                terms=tuple(own for t in parsed.random for own in read_terms(t, named, evaluator)),
-                trials=trials,
-                weights=weights,
-                missing=missing,
-                frame=table.frame,
-                objects=named.used,
-                kept=table.kept,
-                inputs=inputs,
-                notes=_counted(left_out),
-                readings={},
-                parsed=parsed,
-                _fixed=FixedEffects(parsed, evaluator),
-                _learnt=evaluator.learnt,
-                formulas=formulas,
-                others={name: FixedEffects(own, evaluator) for name, own in others.items()},
-            )
-            rows = design._rows(evaluator, require_response)
-            break
-        except UnusableRows as error:
-            if missing == "raise":
-                raise InputError(*error.args) from None
-            if error.fault in faults:
-                raise InputError(
-                    f"{error.fault} in further rows each time some are left out, because it "
-                    "depends on all the rows. Change the expression."
-                ) from None
-            faults.add(error.fault)
-            leave_out(error.mask, "an empty or infinite value")
-    _check_names(design)
-    if require_response:
-        check_rank(rows.X, design.columns)
-    for name, matrix in rows.others.items():
-        check_rank(matrix, tuple(f"{name}[{column}]" for column in design.others[name].columns))
-    design.readings.update(_readings(table, parsed.uses(named.kernels)))
-    design.notes.extend(_reading_notes(design))
-    return design, rows
-
-
-def _no_response(parsed: Formula, table: Table) -> Array:
+def no_response(parsed: Formula, table: Table) -> Array:
     empty = np.zeros(len(table), dtype=bool)
     for name in parsed.response_names:
         if name in table:
@@ -355,43 +252,3 @@ def _amounts(table: Table, name: str | None) -> Array | None:
             "Trials and weights must be finite, and zero or more."
         )
     return values
-
-
-def _check_names(design: Design) -> None:
-    for label, count in Counter(term.label for term in design.terms).items():
-        if count > 1:
-            raise InputError(f"Two random terms are called {label}. Give each its own name=.")
-
-
-def _counted(left_out: Counter[str]) -> list[str]:
-    return [
-        f"{count:,} row{'s' * (count > 1)} with {reason} {'were' if count > 1 else 'was'} left out."
-        for reason, count in left_out.items()
-        if count
-    ]
-
-
-def _readings(table: Table, uses: Mapping[str, Reading]) -> dict[str, Reading]:
-    found = {name: uses.get(name, Reading()) for name in table.frame}
-    return {
-        name: replace(learn_reading(table, name, use.kind == "label"), shared=use.shared)
-        for name, use in found.items()
-    }
-
-
-def _reading_notes(design: Design) -> list[str]:
-    """How columns were read, where that is not plain from the formula."""
-    notes = [axis.note() for term in design.terms for axis in term.axes]
-    notes += design._fixed.notes
-    notes += [
-        f"As a number, {name} is in days; dates count from 1970-01-01"
-        + (f", in {zone}." if (zone := getattr(design.readings[name].like, "tz", None)) else ".")
-        for name, is_date in design._learnt.dates.items()
-        if is_date
-    ]
-    notes += [
-        f"{name} is the column of that name, not the constant."
-        for name in design.inputs
-        if name in CONSTANTS
-    ]
-    return list(dict.fromkeys(filter(None, notes)))

@@ -23,17 +23,21 @@ class Grouping(NamedTuple):
 
 
 def read_grouping(
-    design: Design, new: Any, count: int, by: str | Sequence[str] | None, weights: Any
+    design: Design, new: Any, kept: Array, by: str | Sequence[str] | None, weights: Any
 ) -> Grouping:
-    """From the `count` rows of `new` or, if that is None, from the fitted rows."""
-    if not count:
+    """From the rows of `new` or, if that is None, from the fitted rows that are `kept`."""
+    if not (count := len(kept)):
         raise InputError("The new data have no rows to add up.")
     names = [by] if isinstance(by, str) else list(by or [])
     amounts, group, index = np.ones(count), np.zeros(count, int), pd.Index(["total"])
     if weights is not None and not isinstance(weights, str):
         amounts *= number("weights", weights)
     if needed := [*names, *([weights] if isinstance(weights, str) else [])]:
-        frame = _fitted(design, needed) if new is None else as_frame(new, needed, [], "new data")
+        frame = (
+            _fitted(design, needed).iloc[kept]
+            if new is None
+            else as_frame(new, needed, [], "new data")
+        )
         table = Table(design.as_fitted(frame), new=True, readings=design.readings)
         for name in needed:
             table.require(~table.empty(name), f"Column {name!r} is empty")
@@ -48,7 +52,7 @@ def read_grouping(
 
 def _fitted(design: Design, needed: list[str]) -> pd.DataFrame:
     try:
-        return as_frame(design.frame, needed, [], "fitted data").iloc[design.kept]
+        return as_frame(design.frame, needed, [], "fitted data")
     except InputError as error:
         raise InputError(
             f"{error} A fit keeps only the columns that its model uses. To use another, give the "

@@ -6,7 +6,8 @@ from typing import Any
 from kronfit.data.readings import WRITING, FileData, Reading
 from kronfit.errors import InputError
 from kronfit.spacetime.fields.rows import Rows
-from kronfit.spacetime.formula.design import Design, build_design
+from kronfit.spacetime.formula.build import build_design
+from kronfit.spacetime.formula.design import Design
 
 
 def design_state(design: Design) -> dict[str, Any]:

@@ -49,4 +49,6 @@ def leave_one_out(latent: Latent) -> Moments:
     with_beta = np.maximum(others - weights * (variance - given), others / MOST_INFLATION)
     own = point.a + point.u + weights * point.shift  # the row's score, and its own skew
     mean = point.eta + (point.shift - variance * own) / with_beta
-    return latent.at_limits(model.rows, Moments(mean, mean, given / others, variance / with_beta))
+    averaged = np.maximum(given - latent.smooths.variances, 0.0)
+    averaged /= others + weights * latent.smooths.variances
+    return latent.at_limits(model.rows, Moments(mean, mean, averaged, variance / with_beta))

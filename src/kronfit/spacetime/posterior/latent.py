@@ -27,6 +27,7 @@ from kronfit.spacetime.fields.kriging import NeighbourTarget
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.fields.targets import Target, prior_variance, split
 from kronfit.spacetime.posterior.shape import fitted_row, shape_shifts
+from kronfit.spacetime.posterior.smooths import Smooths
 from kronfit.spacetime.search.objective import Undefined
 from kronfit.spacetime.solvers.base import Posterior, Stopping
 
@@ -37,8 +38,8 @@ WIDEST = 1.0  # the largest squared error of a log variance that is allowed for
 
 class Moments(NamedTuple):
     """By row. `mode` is the normal approximation's centre. Under Laplace's method, `mean` adds
-    the first-order correction for skew. `latent` is the variance given the estimates, and
-    `variance` adds their uncertainty."""
+    the first-order correction for skew. `latent` is the variance given the estimates and the
+    smooths, and `variance` adds their uncertainty."""
 
     mode: Array
     mean: Array
@@ -47,13 +48,15 @@ class Moments(NamedTuple):
 
 
 class RowBlock(NamedTuple):
-    """Some rows. `effects` is what each independent unit error of the estimates does to eta."""
+    """Some rows. `effects` is what each independent unit error of the estimates does to eta, and
+    `by_smooths` the same for the smooths' coefficients."""
 
     rows: Array
     targets: list[AnyTarget]
     mode: Array
     mean: Array
     effects: Array
+    by_smooths: Array
 
 
 class Latent:
@@ -74,6 +77,7 @@ class Latent:
                 solved = normal.posterior.solve(rhs[None], Stopping("mode"))[0]
                 normal = normal._replace(a=rhs - weights * solved)
             point = method.assess(problem, normal, len(self.x), precise=True)
+            self.smooths = Smooths(model, problem.theta, normal.posterior)
             self._problem, self._shifts = problem, None
             if normal.average and not any(grid.approximate for grid in model.grids):
                 variances = np.maximum(normal.sweep.variances, 0.0)
@@ -215,7 +219,8 @@ class Latent:
         if errors:
             vectors = self._mean_vectors if of_mean or self.point.sites else self._vectors
             root = self.root
-        model = self.model
+        model, end = self.model, len(vectors)
+        vectors, skew = np.vstack([vectors, self.smooths.vectors]), self.smooths.moves(self.point.u)
         beta, by_error = (
             model.coefficients.beta(self.x),
             model.coefficients.jacobian @ root[: model.p],
@@ -231,14 +236,16 @@ class Latent:
                 for j in model.parameters.positions(
                     field.grid.scale_slots
                 ):  # the log of a variance
-                    sums[2:] += np.outer(root[j], own[0])
+                    sums[2:end] += np.outer(root[j], own[0])
                 for j, moved in nudged if errors else ():
                     change = extend(moved, target).cross(vectors[:1])[0] - own[0]
-                    sums[2:] += np.outer(root[j], change / STEP)
+                    sums[2:end] += np.outer(root[j], change / STEP)
             X = rows.X[part]
             sums[0] += rows.offset[part] + matmul(beta[None], X.T)[0]
-            sums[2:] += matmul(by_error.T, X.T)
-            yield RowBlock(part, targets, sums[0], sums[0] + sums[1], sums[2:])
+            sums[2:end] += matmul(by_error.T, X.T)
+            by_smooths = self.smooths.basis(self.fields, targets) - sums[end:]
+            mean = sums[0] + sums[1] - skew @ by_smooths
+            yield RowBlock(part, targets, sums[0], mean, sums[2:end], by_smooths)
 
     def moments(
         self, rows: Rows, errors: bool = True, of: Literal["eta", "part", "mean"] = "eta"
@@ -261,7 +268,8 @@ class Latent:
                     if wider is self.posterior
                     else np.maximum(wider.variance_at(block.targets), latent)
                 )
-                result[:, block.rows] = block.mode, block.mean, latent, total
+                given = np.maximum(latent - (block.by_smooths**2).sum(axis=0), 0.0)
+                result[:, block.rows] = block.mode, block.mean, given, total
         if of == "part":
             return Moments(*result)
         if self._shifts is not None:

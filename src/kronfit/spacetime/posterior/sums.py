@@ -79,7 +79,8 @@ def _some_sums(
         for k, members in enumerate(grouped(group[block.rows], count)):
             if curvature and k in samples and len(members):
                 targets = [target.take(members) for target in block.targets]
-                curved[k] += samples[k].curved(targets, block.rows[members], amounts, curvature)
+                own = block.rows[members], block.by_smooths[:, members]
+                curved[k] += samples[k].curved(targets, *own, amounts, curvature)
     pairs, weighted = zip(posterior.fields, whole, strict=True), cross * posterior.weights
     priors = [extend(*pair).sum_variances(group, amounts, count) for pair in pairs]
     prior = np.reshape(priors, (-1, count)).sum(axis=0)
@@ -121,10 +122,19 @@ class Pivots(NamedTuple):
     place: slice
     #: Each term's part of their posterior covariances.
     terms: list[Covariances]
+    by_smooths: Array
 
-    def curved(self, targets: list[AnyTarget], rows: Array, amounts: Array, of: Curvature) -> float:
+    def curved(
+        self,
+        targets: list[AnyTarget],
+        rows: Array,
+        by_smooths: Array,
+        amounts: Array,
+        of: Curvature,
+    ) -> float:
         """The part of that sum in which j is one of `rows`."""
         c = sum(term(self.place, rows, own) for term, own in zip(self.terms, targets, strict=True))
+        c = c - matmul(self.by_smooths[:, self.place].T, by_smooths)
         c = np.where(self.rows[:, None] == rows, of.variance[rows], c)
         c *= np.outer(of.bend[self.rows], of.bend[rows])
         return float(self.weights @ _excess(c) @ _over(amounts[rows], of.bend[rows]))
@@ -159,9 +169,13 @@ def _pivots(
     weighted = weights * sum(term.columns(every) for term in terms)
     explained = weighted - weights * latent.posterior.solve(weighted)
     covariances = [term.covariances(every, explained) for term in terms]
+    by_smooths = np.empty((len(latent.smooths.vectors), len(every)))
+    if len(by_smooths):
+        for block in latent.blocks(rows.take(every), [t.take(every) for t in whole], errors=False):
+            by_smooths[:, block.rows] = block.by_smooths
     spans = pairwise(np.cumsum([0, *(len(own[0]) for own in samples.values())]))
     places = zip(samples.items(), spans, strict=True)
-    return {k: Pivots(*own, slice(*span), covariances) for (k, own), span in places}
+    return {k: Pivots(*own, slice(*span), covariances, by_smooths) for (k, own), span in places}
 
 
 def _over(amounts: Array, bend: Array) -> Array:

@@ -36,7 +36,7 @@ def plan_effect(
     inputs = list(dict.fromkeys(column for fit in fits for column in fit.design.inputs))
     terms = [(k, term) for fit in fits for k, term in enumerate(fit.design.terms)]
     smooths = (
-        [] if name in inputs else [(k, t) for k, t in terms if t.smooth and _is_called(t, name)]
+        [] if name in inputs else [(k, t) for k, t in terms if t.smooth and is_called(t, name)]
     )
     if not smooths and name not in inputs:
         known = dict.fromkeys([*inputs, *(term.label for _, term in terms if term.smooth)])
@@ -64,7 +64,7 @@ def plan_effect(
         raise InputError("values= applies to one variable. For a surface, use predict(term=).")
     for column in along:
         given = (
-            _along(data[column], _is_category(fits, data, column), len(along))
+            _along(data[column], is_category(fits, data, column), len(along))
             if values is None
             else values
         )
@@ -72,7 +72,7 @@ def plan_effect(
     shown, slopes = list(rows), {c for _, t in smooths for c in names_in(t.slopes)}
     for column in (column for column in inputs if column not in shown):
         typical = (
-            1.0 if column in slopes else _typical(data[column], _is_category(fits, data, column))
+            1.0 if column in slopes else _typical(data[column], is_category(fits, data, column))
         )
         rows[column] = at.get(column, typical)
     kept = [t.label for _, t in terms if {*names_in(t.nodes)} & {*inputs} <= {*shown}]
@@ -89,14 +89,14 @@ def _systematic(fit: Estimates) -> list[str]:
     return fit.design.needs(Selection(smooths, True, False))
 
 
-def _is_called(term: Term, name: Any) -> bool:
+def is_called(term: Term, name: Any) -> bool:
     """By its label, or by its call with or without the keywords."""
     call = term.axes[0].call
     names = term.label, call.key, f"s({', '.join(arg.key for arg in call.args)})"
     return "".join(str(name).split()) in ["".join(own.split()) for own in names]
 
 
-def _is_category(fits: Sequence[Estimates], data: pd.DataFrame, name: str) -> bool:
+def is_category(fits: Sequence[Estimates], data: pd.DataFrame, name: str) -> bool:
     column = data[name]
     if is_bool_dtype(column) or not (is_numeric_dtype(column) or is_datetime64_any_dtype(column)):
         return True

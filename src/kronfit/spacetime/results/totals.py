@@ -5,19 +5,15 @@ adds to that, and the delta method's for the estimates. A total of positive amou
 lognormal with that mean and variance (Fenton 1960).
 """
 
-from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit, logit, ndtr
+from scipy.special import expit, logit
 
-from kronfit.arrays import Array, Rng
-from kronfit.errors import InputError
+from kronfit.arrays import Array
 from kronfit.spacetime.families.base import values_at
-from kronfit.spacetime.fields.extension import summing
-from kronfit.spacetime.fields.targets import blocks
 from kronfit.spacetime.formula.groups import Grouping
 from kronfit.spacetime.posterior.latent import WIDEST, Moments
 from kronfit.spacetime.posterior.sums import UNINFORMED, Curvature, sum_errors
@@ -27,7 +23,6 @@ from kronfit.spacetime.results.predictor import Predictor
 #: A variance that is estimated by maximum likelihood from n values about their mean has an error s
 #: in its logarithm, where s^2 = 2 / n. Student's 95% interval takes it exp(1.7 s^2) times as large.
 STUDENT = 1.7
-AREA_DRAWS = 400
 
 
 class Variances(NamedTuple):
@@ -36,79 +31,17 @@ class Variances(NamedTuple):
     estimates: Array
 
 
-class _Cells:
-    """The rows' expected responses, and the variances of any weighted sums of those."""
-
-    def __init__(self, at: Predictor) -> None:
-        self._at, self._moments = at, at.moments(errors=False)
-        self.mean, self._others = at.expected(self._moments)
-        self._priors = [f.latent.prior_variances(r) for f, r in zip(at.fits, at.rows, strict=True)]
-        pairs = zip(self._moments, self._priors, strict=True)
-        self.uninformed = sum(eta.latent - UNINFORMED * own.sum(axis=0) for eta, own in pairs) > 0
-
-    def variances(self, group: Array, amounts: Array) -> Array:
-        """`Variances`, as rows."""
-        parts = zip(self._moments, self._priors, self._others, strict=True)
-        return np.sum(
-            [
-                _variances(self._at, k, eta, prior, group, amounts * others * ~self._at.certain)
-                for k, (eta, prior, others) in enumerate(parts)
-            ],
-            axis=0,
-        )
-
-
-def _amounts(at: Predictor, grouping: Grouping) -> Array:
-    return grouping.amounts * (1 if at.trials is None else at.trials)
-
-
-def _require_densities(amounts: Array, mean: Array, what: str) -> None:
-    if (amounts < 0).any() or (mean < 0).any():
-        raise InputError(f"{what} needs weights and predictions of zero or more.")
-
-
-def mean_table(
-    at: Predictor, grouping: Grouping, columns: Mapping[str, Array], level: float, grouped: bool
-) -> pd.DataFrame:
-    """Each mean is a ratio of two totals, whose error is that of one sum of departures from it."""
-    (group, index, _), amounts, cells, tables = grouping, _amounts(at, grouping), _Cells(at), {}
-    _require_densities(amounts, cells.mean, "A weighted mean")
-    totals = np.bincount(group, amounts * cells.mean)
-    shares = amounts / np.where(totals > 0, totals, np.nan)[group]
-    for name, values in columns.items():
-        estimate = np.bincount(group, shares * cells.mean * values)
-        variances = cells.variances(group, np.nan_to_num(shares * (values - estimate[group])))
-        tables[name] = interval_table(
-            estimate, np.sqrt(variances.sum(0)) + 0 * estimate, level, index
-        )
-    table = pd.concat(tables, names=["mean_of"])
-    return table if grouped else table.droplevel(-1)
-
-
-def area_table(at: Predictor, grouping: Grouping, level: float, rng: Rng) -> pd.DataFrame:
-    """The squared total over the sum of squared densities (Thorson et al. 2016), from joint draws,
-    since a few dense cells can decide it."""
-    (group, index, amounts), tail = grouping, float(ndtr(-z_value(level)))
-    sums, found = summing(group, amounts, len(index)), []
-    for part in blocks(AREA_DRAWS, len(group) / 8):
-        draws = at.draws(part.stop - part.start, None, rng).T
-        _require_densities(amounts, draws, "An effective area")
-        with np.errstate(invalid="ignore"):
-            found.append((sums @ draws) ** 2 / (sums @ draws**2))
-    areas = np.hstack(found)
-    lower, upper = np.quantile(areas, [tail, 1 - tail], axis=1)
-    columns = {
-        "estimate": areas.mean(axis=1),
-        "se": areas.std(axis=1),
-        "lower": lower,
-        "upper": upper,
-    }
-    return pd.DataFrame(columns, index)
-
-
 def total_table(at: Predictor, grouping: Grouping, level: float) -> pd.DataFrame:
-    (group, index, _), amounts, cells = grouping, _amounts(at, grouping), _Cells(at)
-    estimate, variances = np.bincount(group, amounts * cells.mean), cells.variances(group, amounts)
+    (group, index, amounts), moments = grouping, at.moments(errors=False)
+    if at.trials is not None:
+        amounts = amounts * at.trials
+    mean, others = at.expected(moments)
+    estimate, vague = np.bincount(group, amounts * mean), np.zeros(len(group))
+    variances = np.zeros((3, len(index)))
+    for k, (fit, rows, eta) in enumerate(zip(at.fits, at.rows, moments, strict=True)):
+        prior = fit.latent.prior_variances(rows)
+        vague += eta.latent - UNINFORMED * prior.sum(axis=0)
+        variances += _variances(at, k, eta, prior, group, amounts * others[k] * ~at.certain)
     table = interval_table(estimate, np.sqrt(variances.sum(axis=0)), level, index)
     if (amounts >= 0).all():
         _skew(table, at, Variances(*variances), np.bincount(group, amounts), z_value(level))
@@ -117,9 +50,9 @@ def total_table(at: Predictor, grouping: Grouping, level: float) -> pd.DataFrame
     table.loc[table["se"].isna() & (estimate > 0), "lower"] = np.nan
     if at.fits[0].design.version == 1:
         return table
-    sizes = np.abs(amounts * cells.mean)
+    sizes = np.abs(amounts * mean)
     return table.assign(
-        uninformed=np.bincount(group, sizes * cells.uninformed)
+        uninformed=np.bincount(group, sizes * (vague > 0))
         / np.maximum(np.bincount(group, sizes), 1e-300)
     )
 

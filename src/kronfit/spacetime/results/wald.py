@@ -9,6 +9,7 @@ from scipy.special import chdtrc, ndtr
 
 from kronfit.errors import InputError
 from kronfit.linalg.blas import eigh, matmul, threads_for
+from kronfit.spacetime.posterior.smooths import columns_of
 from kronfit.spacetime.results.estimates import Estimates, interval_table
 
 
@@ -70,11 +71,11 @@ class SmoothTest(NamedTuple):
 def smooth_test(fit: Estimates, k: int) -> SmoothTest:
     """The curve at the fitted rows against its posterior covariance, reduced to the rank that its
     effective degrees of freedom suggest (Wood 2013). That rank is rounded up."""
-    model, latent, grid = fit.model, fit.latent, fit.model.grids[k]
+    model, latent = fit.model, fit.latent
     owners, names = fit.design.unpenalised, np.array(fit.design.columns)
     estimated, posterior = model.coefficients.estimated, latent.posterior
     own = [j for j, name in enumerate(names[estimated]) if owners.get(name) == k]
-    Z = grid.projection.matrix.T.toarray("C") * np.sqrt(fit.theta[grid.slot])
+    Z = columns_of(model, k, fit.theta)
     X = fit.rows.X[:, estimated].T
     scale = np.linalg.norm(X, axis=1)
     with threads_for(model.solver.order):
