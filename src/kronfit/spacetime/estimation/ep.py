@@ -37,6 +37,7 @@ from kronfit.spacetime.solvers.base import Posterior, Stopping, Sweep
 MAX_SWEEPS, MAX_CHORD_STEPS = 60, 8
 COARSE = 2e-3  # the tolerance from which the quadrature need not be exact
 LEAST_DAMPING = 0.1
+ASTRAY = 0.02  # the slack of each site, past which guessed sites that do not improve are dropped
 DIFFERENCE_ERROR, DIFFERENCE_SWEEPS = 2e-3, 4  # as a share of the curvature along the step
 NARROWEST = 1e-6  # the least W v at which differences of moments still give W
 
@@ -100,6 +101,9 @@ class ExpectationPropagation(Approximation):
             error = found.slack + found.unsettled
             if found.slack <= tolerance and found.unsettled <= self._goal(found, tolerance):
                 return self._normal(problem, found)
+            astray = error > last / 2 and found.slack > ASTRAY * len(found.variance)
+            if astray and guess.weights is not None:
+                return self.approximate(problem, Guess(guess.eta), tolerance)
             damping = max(damping / 2, LEAST_DAMPING) if error > last else min(1.3 * damping, 1.0)
             good, last, posterior = found.used, error, None
             site = good.towards(found.asked, damping)
