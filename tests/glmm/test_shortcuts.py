@@ -20,7 +20,9 @@ from scipy import stats
 import kronfit as kf
 from kronfit.kernels import factor
 from kronfit.linalg import panels
-from kronfit.spacetime.estimation import approximation, optimum
+from kronfit.spacetime.estimation import approximation, optimum, parts
+from kronfit.spacetime.estimation.approximation import Guess
+from kronfit.spacetime.estimation.ep import ExpectationPropagation
 from kronfit.spacetime.estimation.laplace import Laplace
 from kronfit.spacetime.fields import targets
 from kronfit.spacetime.posterior import sums
@@ -124,6 +126,27 @@ def test_further_cores_give_the_same_fit(terms, monkeypatch):
     assert shared.loglik == pytest.approx(alone.loglik, abs=1e-7)
     np.testing.assert_allclose(shared.coef, alone.coef, rtol=1e-4)
     np.testing.assert_allclose(shared.predict(data[:40]), alone.predict(data[:40]), rtol=1e-3)
+
+
+def test_a_hurdles_parts_side_by_side_give_the_same_answers(monkeypatch):
+    data = survey(sites=17, times=8, rho=0.3)
+
+    def answers():
+        fit = kf.glmm(f"r ~ z + {FIELD}", data, "delta_poisson")
+        return fit.coef, fit.predict(data[:40]), fit.total(data, by="time")
+
+    alone = answers()
+    monkeypatch.setattr(parts, "workers_for", lambda order: 2)
+    for ours, theirs in zip(answers(), alone, strict=True):
+        pd.testing.assert_frame_equal(ours, theirs, rtol=1e-6)
+
+
+def test_propagation_recovers_from_the_sites_of_a_dispersion_of_zero():
+    model = model_of(f"r ~ z + {FIELD}", table("gamma"), "gamma")
+    method, x = ExpectationPropagation(model, False), somewhere(model)
+    fresh = method.evaluate(x, None, 1e-8)
+    stale = Guess(np.log(model.response.y), np.full(model.n, 1e8), np.zeros(model.n))
+    assert method.evaluate(x, stale, 1e-8).value == pytest.approx(fresh.value, abs=1e-6)
 
 
 def test_a_long_series_with_a_small_term(monkeypatch):

@@ -12,6 +12,7 @@ from kronfit.data.readings import FileData
 from kronfit.errors import InputError, NotEstimableError
 from kronfit.spacetime.estimation.model import METHODS, Options, build_model
 from kronfit.spacetime.estimation.parameters import Parameters, key_text
+from kronfit.spacetime.estimation.parts import by_part
 from kronfit.spacetime.families import HURDLES, Family, Response, get_family
 from kronfit.spacetime.families.linked import UNITLESS
 from kronfit.spacetime.fields.neighbours import SummedGrid, choose_neighbours
@@ -140,7 +141,7 @@ def _hurdle(
     if not np.array_equal(np.asarray(built[0][1].y), np.asarray(built[1][1].y)):
         raise InputError("The two formulas of a hurdle model must have the same response and rows.")
     _check_trials(built[0][0], positive)
-    fits = []
+    models, starts = [], []
     for k, (part, family) in enumerate(
         zip(Parts._fields, (get_family("binomial"), positive), strict=True)
     ):
@@ -152,7 +153,9 @@ def _hurdle(
         warm: Any = start.parts[k] if isinstance(start, HurdleFit) else None
         if isinstance(start, Mapping):
             warm = _for_part(part, _named("start", start))
-        fits.append(Fit.of(build_model(design, rows, family, own), warm, part=part))
+        models.append(build_model(design, rows, family, own))
+        starts.append(warm)
+    fits = by_part(lambda k: Fit.of(models[k], starts[k], part=Parts._fields[k]), models)
     return HurdleFit(*fits)
 
 

@@ -1,6 +1,6 @@
 """The response at some rows: its expectation, draws and simulations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,8 @@ import pandas as pd
 
 from kronfit.arrays import Array, Rng
 from kronfit.errors import InputError
+from kronfit.linalg.cores import Outcome
+from kronfit.spacetime.estimation.parts import by_part
 from kronfit.spacetime.families import Family
 from kronfit.spacetime.families.base import Values, values_at
 from kronfit.spacetime.fields.rows import Rows
@@ -74,8 +76,10 @@ class Predictor:
         return trials
 
     def moments(self, errors: bool = True, of: Any = "eta") -> list[Moments]:
-        pairs = zip(self.fits, self.rows, strict=True)
-        return [fit.latent.moments(rows, errors, of) for fit, rows in pairs]
+        return self.by_part(lambda k: self.fits[k].latent.moments(self.rows[k], errors, of))
+
+    def by_part(self, task: Callable[[int], Outcome]) -> list[Outcome]:
+        return by_part(task, [fit.model for fit in self.fits])
 
     def forecast(self, moments: Sequence[Moments]) -> tuple[Array, list[Forecast]]:
         """The mean of a new observation, and the predictive law of each factor."""

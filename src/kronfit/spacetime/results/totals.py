@@ -36,12 +36,13 @@ def total_table(at: Predictor, grouping: Grouping, level: float) -> pd.DataFrame
     if at.trials is not None:
         amounts = amounts * at.trials
     mean, others = at.expected(moments)
-    estimate, vague = np.bincount(group, amounts * mean), np.zeros(len(group))
-    variances = np.zeros((3, len(index)))
-    for k, (fit, rows, eta) in enumerate(zip(at.fits, at.rows, moments, strict=True)):
-        prior = fit.latent.prior_variances(rows)
-        vague += eta.latent - UNINFORMED * prior.sum(axis=0)
-        variances += _variances(at, k, eta, prior, group, amounts * others[k] * ~at.certain)
+    estimate, uncertain = np.bincount(group, amounts * mean), amounts * ~at.certain
+    priors = [fit.latent.prior_variances(rows) for fit, rows in zip(at.fits, at.rows, strict=True)]
+    vague = sum(m.latent - UNINFORMED * p.sum(axis=0) for m, p in zip(moments, priors, strict=True))
+    parts = at.by_part(
+        lambda k: _variances(at, k, moments[k], priors[k], group, uncertain * others[k])
+    )
+    variances = np.sum(parts, axis=0)
     table = interval_table(estimate, np.sqrt(variances.sum(axis=0)), level, index)
     if (amounts >= 0).all():
         _skew(table, at, Variances(*variances), np.bincount(group, amounts), z_value(level))
