@@ -8,6 +8,7 @@ from scipy import optimize, special, stats
 
 import kronfit as kf
 from kronfit.spacetime.estimation import tilted
+from kronfit.spacetime.estimation.automatic import propagated
 from kronfit.spacetime.estimation.ep import ExpectationPropagation
 from kronfit.spacetime.families import FAMILIES, Response, get_family
 
@@ -142,6 +143,15 @@ def test_the_default_is_as_good_as_ep(intercept, method, options, tmp_path):
     loaded = kf.load(tmp_path / "fit")
     assert str(loaded.summary()) == str(default.summary())
     pd.testing.assert_frame_equal(loaded.total(by="time"), default.total(by="time"), rtol=1e-6)
+
+
+def test_laplace_is_vetted_on_the_true_gradient_where_each_site_hardly_changes():
+    data = survey("binomial", 100, 20, Intercept=0.0, variance=0.3, range=1.0, rho=0.9)
+    fit = kf.glmm(USUAL, data, "binomial", method="laplace")
+    point = fit.at_estimates
+    settled = ExpectationPropagation(fit.model, False).evaluate(point.x, None, 1e-10).gradient
+    error = propagated(fit.model, point, False).gradient - settled
+    assert np.linalg.norm(error) < 0.02 * np.linalg.norm(settled - point.gradient)
 
 
 def test_standard_errors_invert_the_hessian():

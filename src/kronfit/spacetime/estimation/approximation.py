@@ -41,11 +41,15 @@ ROUNDING = 1e-6  # what a rough evaluation may do to the value, for each row
 
 
 class Guess(NamedTuple):
-    """Where to start: eta, and perhaps normal stand-ins for the likelihoods, of slope a there."""
+    """Where to start: eta, and perhaps normal stand-ins for the likelihoods, of slope a there.
+
+    Stand-ins from Laplace's method come with the posterior `variances` that they gave.
+    """
 
     eta: Array | None = None
     weights: Array | None = None
     a: Array | None = None
+    variances: Array | None = None
 
 
 class SiteState(NamedTuple):

@@ -54,6 +54,12 @@ class Site(NamedTuple):
         precision = self.precision + share * (other.precision - self.precision)
         return Site(precision, slope + share * (other.slope - slope), other.f)
 
+    def matched(self, tilted: Tilted, cavity: Array) -> "Site":
+        """Those that give each cavity the mean and variance of its tilted law."""
+        return Site(
+            1 / tilted.variance - cavity, self.slope + tilted.shift / tilted.variance, self.f
+        )
+
 
 class Round(NamedTuple):
     """One factorisation at the sites `used`, and the sites that its tilted laws ask for.
@@ -123,7 +129,21 @@ class ExpectationPropagation(Approximation):
             return Site(total(mode.posterior.weights), total(mode.a), mode.f[first]), mode.posterior
         f = guess.eta - problem.fixed
         centre = total(f * self.sites.shares(problem, guess.eta))
-        return Site(total(guess.weights), total(guess.a), centre), None
+        site = Site(total(guess.weights), total(guess.a), centre)
+        if guess.variances is None:
+            return site, None
+        # Laplace's sites would give Laplace's gradient, however little slack they left.
+        cavity, variance = self._cavities(site.precision, guess.variances)
+        sd = np.sqrt(variance)
+        nodes = node_count(problem, self.sites, sd, True)
+        tilted = tilt(problem, self.sites, centre, site.slope, cavity, sd, nodes)
+        return site.matched(tilted, cavity), None
+
+    def _cavities(self, precision: Array, variances: Array) -> tuple[Array, Array]:
+        """By site: the cavity's precision, and the posterior variance that goes with it."""
+        floor = NARROWEST / (np.abs(precision) + 1 / self.model.unit**2)
+        cavity = np.maximum(1 / np.maximum(variances[self.sites.first], floor) - precision, 0.0)
+        return cavity, 1 / (cavity + precision)
 
     def _beside(self, problem: Conditional, near: Evaluation, shift: Array) -> Normal:
         """The gap that `near` left between the sites used and asked for is kept as it was."""
@@ -155,9 +175,8 @@ class ExpectationPropagation(Approximation):
 
     def _guess(self, x: Array, near: Evaluation, shift: Array) -> Guess:
         if near.sites is None:
-            return Guess(
-                near.eta + near.shift + shift, near.weights, near.a + near.u - near.weights * shift
-            )
+            slope = near.a + near.u - near.weights * shift
+            return Guess(near.eta + near.shift + shift, near.weights, slope, near.variances)
         own = near.sites
         direct = sum((x[j] - near.x[j]) * slope for j, slope in own.by_family.items())
         weights = own.weights * np.exp(np.clip(own.growth * shift + direct, -1, 1))
@@ -175,9 +194,7 @@ class ExpectationPropagation(Approximation):
         shares = sites.shares(problem, problem.fixed + sites.on_rows(f))
         posterior = posterior or problem.condition(sites.on_rows(precision) * shares)
         sweep = posterior.sweep(len(model.parameters))
-        floor = NARROWEST / (np.abs(precision) + 1 / model.unit**2)
-        cavity = np.maximum(1 / np.maximum(sweep.variances[sites.first], floor) - precision, 0.0)
-        variance = 1 / (cavity + precision)
+        cavity, variance = self._cavities(precision, sweep.variances)
         sd, best, gap = np.sqrt(variance), None, math.inf
         nodes = node_count(problem, sites, sd, tolerance > COARSE) if nodes is None else nodes
         for _ in range(MAX_CHORD_STEPS):
@@ -189,18 +206,18 @@ class ExpectationPropagation(Approximation):
             before, f = f, moved[sites.first]
             a = slope - precision * (f - before)
             tilted = tilt(problem, sites, f, a, cavity, sd, nodes)
-            excess = tilted.shift / tilted.variance
-            last, gap = gap, inner(tilted.shift, excess)
+            last, gap = gap, inner(tilted.shift, tilted.shift / tilted.variance)
             if not math.isfinite(gap) or (best and gap > last):
                 break
-            asked = Site(1 / tilted.variance - cavity, a + excess, f)
+            used = Site(precision, a, f)
+            asked = used.matched(tilted, cavity)
             change = (asked.precision - precision) * variance
             # The last step's Newton decrement, shrunk as the gaps were, allows for correlation.
             unsettled = 10 * gap
             if best:
                 unsettled = gap * max(abs(inner(slope - best.used.slope, f - before)) / last, 1.0)
             parts = posterior, sweep, variance, tilted, nodes, inner(change, change) / 4, unsettled
-            best = Round(Site(precision, a, f), asked, *parts)
+            best = Round(used, asked, *parts)
             stale = best.slack > tolerance > 0 and (unsettled < best.slack or gap > 0.3 * last)
             if stale or unsettled <= self._goal(best, tolerance):
                 break
