@@ -1,10 +1,12 @@
 """Conditioning on neighbours against the dense solver, on four designs of survey.
 
 Each has a lasting field and one that changes from year to year. The held-out rows are from the same
-design, and their error is that of eta against its true value.
+design, and their error is that of eta against its true value. At this size the default is still
+exact, so the sparse solver is asked for.
 """
 
 import argparse
+import itertools
 import time
 import warnings
 
@@ -56,7 +58,7 @@ def compared(design, rows, seed):
     data = survey(design, rows + 1000, seed)
     train, held, found = data[:rows], data[rows:], []
     grid = held[["X", "Y", "z"]].merge(pd.DataFrame({"year": range(YEARS + 1)}), how="cross")
-    for solver in ("auto", "dense"):
+    for solver in ("sparse", "dense"):
         began = time.perf_counter()
         method = found[0][0].method if found else "auto"
         fit = kf.glmm(FORMULA, train, FAMILY[design], method=method, solver=solver)
@@ -84,11 +86,12 @@ def compared(design, rows, seed):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("designs", nargs="*", default=list(FAMILY))
-    parser.add_argument("--rows", type=int, default=4500)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--rows", type=int, default=5000)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
     given = parser.parse_args()
     warnings.simplefilter("ignore", kf.FitWarning)
     print("Each pair is a gap in standard errors, and a change in the standard error.")
     header = ["design", "neighbours", "seconds / dense", "log-likelihood", "worst estimate"]
     header += ["held-out error", "mean cell", "worst total", "mean cell of one term"]
-    print_table(header, (compared(design, given.rows, given.seed) for design in given.designs))
+    cases = itertools.product(given.designs, [given.rows], given.seeds)
+    print_table(header, itertools.starmap(compared, cases))

@@ -2,8 +2,8 @@
 
 The best neighbours depend on the parameters, and poor ones pull the estimates towards the values
 that they were chosen for. So they are chosen again until the search has nearly arrived. At the peak
-their number is raised until that hardly moves any estimate. Each rise removes about two thirds of
-the error that is left.
+their number is raised until that hardly moves any estimate. Each rise removes about half of the
+error that is left.
 """
 
 from contextlib import suppress
@@ -22,13 +22,13 @@ from kronfit.spacetime.estimation.restarts import best_optimum
 from kronfit.spacetime.fields.neighbours import SummedGrid, choose_neighbours
 from kronfit.spacetime.solvers.choose import choose
 
-COUNTS = 32, 56, 88
+#: The counts that are tried, for up to so many cells and for more.
+FEW_CELLS, COUNTS = 10_000, ((56, 88, 120), (32, 56, 88))
 #: The standard errors by which the next count may move an estimate: for the count before to stand,
 #: and for itself to.
 UNMOVED, LITTLE_MOVED = 0.15, 0.45
 MOST_CHOICES, NEAR = 3, 50.0  # the gain from a choice, below which it was near enough
 STALE = 0.15  # how far a parameter may move, on its working scale, and keep its standard error
-CHEAP = 6000  # cells, up to which the standard errors are found again in any case
 
 
 def optimum_of(
@@ -37,9 +37,10 @@ def optimum_of(
     """With the model's final neighbours, if it has any to choose."""
     if model.job.summed is None or model.options.conditioning is not None:
         return model, best_optimum(model, warm, errors)
-    model, warm = _approached(model, warm, COUNTS[0])
+    first, *counts = COUNTS[_summed(model).size > FEW_CELLS]
+    model, warm = _approached(model, warm, first)
     optimum = best_optimum(model, warm, True)
-    for count in COUNTS[1:]:
+    for count in counts:
         finer = _with(model, optimum.x, count)
         found = _moved(finer, optimum)
         move = _largest_move(model, optimum, found)
@@ -50,8 +51,6 @@ def optimum_of(
     del finer
     options = replace(model.options, conditioning=_summed(model).lines)
     final = _solved(replace(model, options=options, job=model.job._replace(provisional=False)))
-    if _summed(model).size <= CHEAP and _summed(model).count > COUNTS[0]:
-        optimum = best_optimum(model, (optimum.x, optimum.guess), True)
     if final.solver.name != model.solver.name:
         optimum = _moved(final, optimum)
     return final, replace(optimum, neighbour_move=move)

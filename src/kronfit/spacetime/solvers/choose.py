@@ -264,7 +264,7 @@ def needs_neighbours(job: Job, wanted: str) -> bool:
         len(distinct_cells(summed, summed[0].rows)[0]),
     )
     return cost.memory > memory_budget() or cost.seconds > max(
-        EXACT_UNTIL, EXACT_WITHIN * seconds(calls=80 * cells)
+        EXACT_UNTIL, EXACT_WITHIN * seconds(calls=130 * cells)
     )
 
 
