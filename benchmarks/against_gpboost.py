@@ -6,18 +6,16 @@ that $GPBOOST_PYTHON names, or in this one. The error is that of eta at 5,000 he
 
 import argparse
 import json
-import os
 import subprocess
-import sys
 
 import numpy as np
 import pandas as pd
-from harness import SCRATCH, kronfit, print_table
+from harness import GPBOOST_PYTHON, SCRATCH, kronfit, print_table
 
 import kronfit as kf
 
 FORMULA, HELD = "response ~ x1 + matern(x, y, nu=1.5)", 5000
-SETTINGS = "iterative vadu", "iterative fitc", "cholesky"
+SETTINGS = "cholesky", "iterative vadu", "iterative fitc"
 PEER = """
 import json, sys, time, gpboost, numpy as np, pandas as pd
 train, test = map(pd.read_csv, sys.argv[1:3])
@@ -54,8 +52,8 @@ def files(family, rows):
 
 def peer(paths, family, setting, limit):
     """Its seconds and error. A setting that takes longer than `limit` is stopped."""
-    python = os.environ.get("GPBOOST_PYTHON", sys.executable)
-    command = [python, "-c", PEER, *paths, family.replace("binomial", "bernoulli_logit"), setting]
+    likelihood = family.replace("binomial", "bernoulli_logit")
+    command = [GPBOOST_PYTHON, "-c", PEER, *paths, likelihood, setting]
     try:
         done = subprocess.run(command, check=True, stdout=subprocess.PIPE, timeout=limit)
     except subprocess.TimeoutExpired:

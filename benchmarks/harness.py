@@ -14,6 +14,7 @@ from functools import cache
 from pathlib import Path
 
 SHARED = Path(os.environ.get("KRONFIT_SHARED", Path(__file__).resolve().parents[2] / "shared"))
+GPBOOST_PYTHON = os.environ.get("GPBOOST_PYTHON", sys.executable)
 USUAL = "response ~ x1 + exponential(x, y):ar1(time)"
 _SCRATCH = tempfile.TemporaryDirectory(prefix="kronfit-benchmarks-")
 SCRATCH = Path(_SCRATCH.name)
@@ -44,7 +45,7 @@ def simulated(family, sites, times, seed=7):
 @cache
 def peer(script, *arguments):
     """A peer's JSON result, with `seconds` for the fit and its standard errors."""
-    command = [sys.executable] * script.endswith(".py") + [SHARED / "peers" / script, *arguments]
+    command = [GPBOOST_PYTHON] * script.endswith(".py") + [SHARED / "peers" / script, *arguments]
     out = SCRATCH / "peer.json"
     subprocess.run([*command, "--out", out], check=True, capture_output=True)
     result = json.loads(out.read_text())
