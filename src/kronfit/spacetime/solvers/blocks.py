@@ -87,11 +87,10 @@ class BlocksPosterior(Posterior):
         return self._logdet
 
     def solve(self, block: Array, stopping: Stopping = PLAIN) -> Array:
-        matrix, result = self._solver.matrix, np.empty_like(block)
-        for own, vector in zip(result, block, strict=True):
-            sums = (vector @ matrix).reshape(self._solver.effects, -1)
-            own[:] = matrix @ np.einsum("ijg,jg->ig", self._covariances, sums).ravel()
-        return result
+        matrix, q = self._solver.matrix, self._solver.effects
+        sums = transposed(matrix.T @ transposed(block)).reshape(len(block), q, -1)
+        effects = np.einsum("ijg,kjg->kig", self._covariances, sums).reshape(len(block), -1)
+        return transposed(matrix @ transposed(effects))
 
     def _explained(self) -> Array:
         """Each group's block of A'G A."""
