@@ -55,8 +55,9 @@ class SparseCholesky:
     def solve(self, b: Array) -> Array:
         """With one vector in each column."""
         x, steps = b[self._plan.order], list(zip(self._plan.fronts, self._rows, strict=True))
+        dot = product_for(max(front.width for front, _ in steps))
         for front, rows in steps:
-            moved = product_for(front.width)(rows.T, x[front.own])
+            moved = dot(rows.T, x[front.own])
             x[front.own] = moved[: front.size]
             if len(front.boundary):
                 x[front.boundary] += moved[front.size :]
@@ -64,7 +65,7 @@ class SparseCholesky:
             if len(front.boundary):
                 known = np.zeros((front.width, x.shape[1]))  # so that `rows` is not copied
                 known[front.size :] = x[front.boundary]
-                x[front.own] += product_for(front.width)(rows, known)
+                x[front.own] += dot(rows, known)
         return x[self._plan.rank]
 
     def _inverses(self, whole: bool) -> Iterator[tuple[int, Array]]:

@@ -33,6 +33,7 @@ from kronfit.spacetime.solvers.augmented import LowRank
 from kronfit.spacetime.solvers.base import Posterior, Stopping, Sweep
 
 SLOW = 5e-3  # the predicted seconds of an evaluation from which threads take several at once
+SHARED_MEMORY = 4e9  # the most predicted bytes that those may take together
 COSTLY = 3e7  # the work of a pass from which differences are tried in single precision
 #: The bound on the error of the coefficients' curvature, as a share of it, past which a direction
 #: is differenced; and the most directions that are. The error is usually a tenth of its bound.
@@ -130,7 +131,7 @@ class Approximation(ABC):
         self.costly = self._may_be_rough and solver.order**2 * model.n > COSTLY
         self.workers = 1
         if solver.exact and model.cost.seconds > SLOW:  # the iterative one remembers its solves
-            room = int(memory_budget() / 2 / model.cost.memory)
+            room = int(min(memory_budget() / 2, SHARED_MEMORY) / model.cost.memory)
             self.workers = max(min(workers_for(solver.order), room), 1)
 
     @abstractmethod

@@ -184,10 +184,17 @@ def _run(
     """Under "auto" it is Laplace's method, for as long as that is as good as the other."""
     objective, trace = approximation(model, method, model.options.reml), list[Step]()
     bounds, vetting = _bounds(objective), Vetting(model, objective.settings)
+    watch = vetting.watch if method == "auto" else watch
     try:
-        point = _first_point(objective, x, near, bounds)
-        watch = vetting.watch if method == "auto" else watch
-        found = maximise(objective, point, bounds, errors, trace, report, watch)
+        found = maximise(
+            objective,
+            _first_point(objective, x, near, bounds),
+            bounds,
+            errors,
+            trace,
+            report,
+            watch,
+        )
     except Stalled as stalled:
         raise failures.no_convergence(model, method, stalled, trace) from None
     if method != "auto":

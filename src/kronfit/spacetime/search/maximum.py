@@ -39,6 +39,8 @@ def maximise(
     rules, p, hessian = objective.settings, objective.p, None
 
     def record(step: Step, at: P) -> None:
+        nonlocal point
+        point = at  # which frees the start
         if len(trace) >= rules.max_steps:
             raise Stalled(f"it was still climbing after {rules.max_steps} steps", at.x)
         trace.append(step)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kronfit.arrays import Array
-from kronfit.linalg.blas import matmul, summed_gram, transposed
+from kronfit.linalg.blas import inner, matmul, summed_gram, transposed
 from kronfit.linalg.recursion import recur
 from kronfit.spacetime.fields.grid import Field, Projection
 from kronfit.spacetime.solvers.base import Columns, Posterior, Sweep, Unexplained
@@ -71,6 +71,6 @@ def _add_quadratics(field: Field, b: Array, x: Array, gradient: Array) -> None:
     (phi, q), times = field.chain, len(b)
     r = recur(phi[:, None].astype(b.dtype), b.reshape(1, times, -1), backward=True)[0]
     flat = x.reshape(times, -1)
-    now, before = np.vecdot(r, flat), np.r_[0.0, np.vecdot(r[1:], flat[:-1])]
+    now, before = np.array([*map(inner, r, flat)]), np.array([0.0, *map(inner, r[1:], flat)])
     by_section = summed_gram(r.reshape(b.shape), q)
     field.add_markov_gradient(gradient, by_section, 2 * before, (now - phi * before) / q)
