@@ -263,6 +263,7 @@ def test_slopes_by_group_their_correlation_and_a_walks_line(tows):
     [
         ("effect", {"name": "salt"}, "no predictor or smooth 'salt'"),
         ("total", {"weights": "size"}, "no column 'size'.*new="),
+        ("total", {"new": {"x": [None], "y": [1], "depth": [50], "gear": ["net"]}}, "in row 0\\."),
         ("total", {"times": [1999]}, "No row has year = 1999"),
         ("map", {"show": "risk"}, "offset"),
         ("map", {"show": "exceedance"}, "exceed=10"),

@@ -190,8 +190,8 @@ class Table:
 
 def name_rows(index: pd.Index, positions: Array) -> str:
     """Such as "rows 3, 8", or "lines 3, 8" where the index holds the line numbers of a file."""
-    noun = "line" if index.name == "line" else "row"
-    return f"{noun}{'s' if len(positions) > 1 else ''} {listed(index[positions])}"
+    noun, names = "line" if index.name == "line" else "row", index[positions].unique()
+    return f"{noun}{'s' if len(names) > 1 else ''} {listed(names)}"
 
 
 def _dates_like(levels: pd.Index, reading: Reading) -> Any:
