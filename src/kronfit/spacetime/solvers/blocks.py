@@ -87,10 +87,10 @@ class BlocksPosterior(Posterior):
         return self._logdet
 
     def solve(self, block: Array, stopping: Stopping = PLAIN) -> Array:
-        matrix, q = self._solver.matrix, self._solver.effects
-        sums = transposed(matrix.T @ transposed(block)).reshape(len(block), q, -1)
-        effects = np.einsum("ijg,kjg->kig", self._covariances, sums).reshape(len(block), -1)
-        return transposed(matrix @ transposed(effects))
+        matrix, shape = self._solver.matrix, self._covariances.shape[1:]
+        sums = transposed(matrix.T @ transposed(block))
+        effects = np.einsum("ijg,kjg->kig", self._covariances, sums.reshape(-1, *shape))
+        return transposed(matrix @ transposed(effects.reshape(sums.shape)))
 
     def _explained(self) -> Array:
         """Each group's block of A'G A."""
