@@ -55,6 +55,7 @@ class SparseCholesky:
     def solve(self, b: Array) -> Array:
         """With one vector in each column."""
         x, steps = b[self._plan.order], list(zip(self._plan.fronts, self._rows, strict=True))
+        # One product for all the fronts, since alternating between two BLAS pools is slow.
         dot = product_for(max(front.width for front, _ in steps))
         for front, rows in steps:
             moved = dot(rows.T, x[front.own])

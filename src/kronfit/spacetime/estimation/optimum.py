@@ -188,7 +188,7 @@ def _run(
     try:
         found = maximise(
             objective,
-            _first_point(objective, x, near, bounds),
+            _first_point(objective, x, near, bounds),  # unnamed, so that the search can free it
             bounds,
             errors,
             trace,
