@@ -10,7 +10,9 @@ from kronfit.matrix.general import missing
 
 
 @pytest.mark.parametrize("shape", [(9, 14), (4, 5, 7)])
-def test_the_e_step_for_few_gaps_whole_rows_a_grid_and_many_scattered(shape):
+@pytest.mark.parametrize("workers", [1, 3])
+def test_the_e_step_for_few_gaps_whole_rows_a_grid_and_many_scattered(shape, workers, monkeypatch):
+    monkeypatch.setattr(missing, "workers_for", lambda order: workers)
     rng = np.random.default_rng(0)
     data = rng.normal(size=(7, *shape))
     data[0, 0, 1] = data[1, [0, 2, 3]] = data[2, [0, 2, 3]] = data[3, 1:, ..., 1:] = np.nan

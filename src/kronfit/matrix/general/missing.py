@@ -16,12 +16,14 @@ from kronfit.errors import TooLargeError
 from kronfit.limits import require_memory
 from kronfit.linalg import unfold
 from kronfit.linalg.blas import matmul, outer
+from kronfit.linalg.cores import in_parallel, workers_for
 from kronfit.linalg.symmetric import invert
 
 MOST_MISSING = 10_000  # scattered in one sample; the work grows with the cube of this number
 MOST_MISSING_T = 300  # under the matrix t, which repeats that work many times
 _BATCH_ENTRIES = 1 << 20
 _MANY = 40  # gaps in a sample, from which it is quicker to take the samples one by one
+_LARGE = 1000  # gaps in a sample, from which the memory matters
 _T_ROUNDS, _T_TOLERANCE = 2000, 1e-13
 
 
@@ -36,19 +38,28 @@ def complete(residuals: Array, whiteners: Sequence[Array]) -> tuple[Array, Array
     # With unit diagonals, the solves below do not depend on units.
     sizes = [np.sqrt(unfold.row_squares(a.T)) for a in whiteners]
     units = [a / size for a, size in zip(whiteners, sizes, strict=True)]
-    step, scale = _Conditioning([matmul(a.T, a) for a in units]), outer(sizes).ravel()
-    counts = gaps.sum(axis=1)
-    touched = np.flatnonzero(counts)
-    gradient = (residuals[touched] * scale).reshape(-1, *step.shape)
-    gradient = unfold.each_along(step.precisions, gradient).reshape(len(touched), len(scale))
+    precisions, scale = [matmul(a.T, a) for a in units], outer(sizes).ravel()
     logdets, variances = np.zeros(len(gaps)), np.zeros(gaps.shape)
-    for members, cells in _batches(gaps[touched]):
-        rows, solve = touched[members], step.few if cells.shape[1] < _MANY else step.many
-        means, diagonals, logdet = solve(cells, gradient[members[:, None], cells])
-        residuals[rows[:, None], cells] = -means / scale[cells]
-        variances[rows[:, None], cells] = diagonals / scale[cells] ** 2
-        logdets[rows] = logdet + 2 * np.log(scale[cells]).sum(axis=1)
-    scatters = [matmul(matmul(a, total), a.T) for a, total in zip(units, step.sums, strict=True)]
+
+    def fill(some: Array) -> list[Array]:
+        step = _Conditioning(precisions)
+        gradient = (residuals[some] * scale).reshape(-1, *step.shape)
+        gradient = unfold.each_along(precisions, gradient).reshape(len(some), len(scale))
+        for members, cells in _batches(gaps[some]):
+            rows, solve = some[members], step.few if cells.shape[1] < _MANY else step.many
+            means, diagonals, logdet = solve(cells, gradient[members[:, None], cells])
+            residuals[rows[:, None], cells] = -means / scale[cells]
+            variances[rows[:, None], cells] = diagonals / scale[cells] ** 2
+            logdets[rows] = logdet + 2 * np.log(scale[cells]).sum(axis=1)
+        return step.sums
+
+    counts = gaps.sum(axis=1)
+    touched, order = np.flatnonzero(counts), counts.max(initial=0)
+    # Larger matrices take too much memory to be inverted side by side.
+    workers = max(min(workers_for(order), len(touched)), 1) if order <= _LARGE else 1
+    sums = zip(*in_parallel(fill, np.array_split(touched, workers), workers), strict=True)
+    totals = zip(units, (reduce(np.add, own) for own in sums), strict=True)
+    scatters = [matmul(matmul(a, total), a.T) for a, total in totals]
     return logdets, variances, scatters
 
 
@@ -174,7 +185,7 @@ def _require_at_most(count: int, most: int) -> None:
             f"A sample has {count:,} missing entries, and at most {most:,} can be handled. "
             "Drop that sample, or the rows that are mostly empty."
         )
-    if count > 1000:
+    if count > _LARGE:
         require_memory(80 * count**2, f"A sample with {count:,} missing entries", "Drop it.")
 
 
