@@ -1,5 +1,7 @@
 """Each path that only larger jobs take, against the plain one or a dense oracle."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -318,3 +320,36 @@ def test_a_far_forecast_allows_for_the_range_being_an_estimate():
         for e in free.optimum.root.T
     ]
     np.testing.assert_allclose(found, -np.diff(logs)[:, 0] / 1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("terms", [FIELD, f"{FIELD} + iid(site)"])
+def test_probes_shared_between_cores_give_the_same_evaluation(terms, monkeypatch):
+    def evaluated():
+        model = model_of(f"r ~ z + {terms}", table("poisson"), "poisson", solver="iterative")
+        return Laplace(model, False).evaluate(somewhere(model), None, 1e-4)
+
+    alone = evaluated()
+    monkeypatch.setattr(iterative, "workers_for", lambda order: 3)
+    shared = evaluated()
+    for name in ("value", "error", "gradient", "variances"):
+        np.testing.assert_allclose(getattr(shared, name), getattr(alone, name), rtol=1e-7)
+
+
+def test_the_block_diagonal_solver_takes_no_vectors():
+    model = model_of("r ~ z + (1 + z | site)", table("poisson"), "poisson", solver="blocks")
+    posterior = model.solver.condition(model.parameters.natural(somewhere(model)), model.weights)
+    assert posterior.solve(np.zeros((0, model.n))).shape == (0, model.n)
+
+
+def test_a_restart_ends_once_it_has_come_back(monkeypatch):
+    fit = kf.glmm(f"r ~ z + {FIELD}", survey(sites=17, times=8, rho=0.3), "poisson")
+    start = fit.optimum.x + np.r_[np.zeros(fit.model.p), -1.5, 1.5, 1.0]
+
+    def steps():
+        report = Mock()
+        assert optimum.higher_peak(fit.model, fit.optimum, start, report) is None
+        return report.advance.call_count
+
+    early = steps()
+    monkeypatch.setattr(optimum, "SAME_PEAK", 0.0)
+    assert 1 < early < steps()

@@ -25,6 +25,7 @@ COLD, WARM = 30.0, 0.1  # the first evaluation's slack, without and with a guess
 # Below this gain a search has levelled out, and may yet rise by this many times the gain.
 LEVELLED, HOPE = 0.03, 10.0
 HIGHER = 1e-3  # than another peak, to be worth changing for
+SAME_PEAK = 0.5  # standard errors, of at most 1, within which a search has come back to a peak
 NEARLY = 4.0  # the gain that a search which has nearly arrived may have left
 CARRIED, CARRYING_STEPS = 0.02, 6  # the gain left to a step on another model's curvature
 
@@ -154,14 +155,18 @@ class _NoHigher(Exception):
 def higher_peak(model: Model, best: Optimum, x: Array, report: Progress) -> Optimum | None:
     """A peak above `best` by its method, from x. The search ends once there is no hope of one.
 
-    It also ends on the way to a false peak of Laplace's method, sooner if none will be vetted.
+    It also ends on the way back to `best`; and on the way to a false peak of Laplace's method,
+    sooner if none will be vetted.
     """
+    own = slice(model.p - len(x), None)
+    reach = SAME_PEAK * np.where(best.undetermined, 1.0, np.minimum(best.errors, 1.0))[own]
 
     def watch(step: Step, point: Evaluation) -> None:
         hopeless = (
             step.expected_gain < LEVELLED and step.value + HOPE * step.expected_gain < best.value
         )
-        if hopeless or point.skewness > (BROKEN if best.vetted else SKEWED):
+        back = step.value < best.value and (np.abs(point.x[own] - best.x[own]) < reach).all()
+        if hopeless or back or point.skewness > (BROKEN if best.vetted else SKEWED):
             raise _NoHigher
 
     with suppress(ConvergenceError, _NoHigher):

@@ -12,6 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from kronfit.arrays import Array
+from kronfit.linalg.cores import in_parallel, workers_for
 from kronfit.linalg.krylov import conjugate_gradients, inverse_root
 from kronfit.spacetime.fields.grid import Field, Grid
 from kronfit.spacetime.fields.targets import Target, blocks, cross_cells, prior_variance
@@ -126,20 +127,30 @@ class IterativePosterior(KrylovPosterior):
     @cached_property
     def _probed(self) -> tuple[Array, Array, dict[int, float]]:
         """log det M from each probe, and the corrections to diag(V) and to the gradient."""
-        count, white = self._count, self._white
-        logdets, variances = [], np.zeros(len(self.weights))
+        workers, logdets = workers_for(self._solver.order), []
+        variances = np.zeros(len(self.weights))
         gradient = {slot: 0.0 for field in self.fields for slot in field.grid.slots}
-        for z in self._probes(count, 0):
-            run = conjugate_gradients(white.apply, z, 2e-3 * white.lowest)
-            logdets.append([run.quadrature(np.log), run.quadrature(lambda x: x - 1)])
-            coloured = white.colour(z)
-            products = white.rows(white.colour(run.solution)), white.rows(coloured)
-            variances += np.einsum("kn,kn->n", *products, dtype=float) / count
-            variances -= white.control(z, coloured) / count
-            for field, left, right in white.gradient_pairs(z, run.solution):
-                for slot, form in field.forms(left, right.reshape(-1, *field.grid.shape)).items():
-                    gradient[slot] -= form / count
+        for z in self._probes(self._count, 0):
+            shares = np.array_split(z, min(workers, len(z)))
+            for by_probe, products, forms in in_parallel(self._probe, shares, workers):
+                logdets.append(by_probe)
+                variances += products / self._count
+                for slot, form in forms:
+                    gradient[slot] -= form / self._count
         return np.concatenate(logdets, axis=1), variances, gradient
+
+    def _probe(self, z: Array) -> tuple[list[Array], Array, list[tuple[int, float]]]:
+        """What some of the probes add to each of those."""
+        white = self._white
+        run, coloured = conjugate_gradients(white.apply, z, 2e-3 * white.lowest), white.colour(z)
+        pair = white.rows(white.colour(run.solution)), white.rows(coloured)
+        products = np.einsum("kn,kn->n", *pair, dtype=float) - white.control(z, coloured)
+        forms = [
+            form
+            for field, left, right in white.gradient_pairs(z, run.solution)
+            for form in field.forms(left, right.reshape(-1, *field.grid.shape)).items()
+        ]
+        return [run.quadrature(np.log), run.quadrature(lambda x: x - 1)], products, forms
 
     @cached_property
     def _logdets(self) -> Array:
