@@ -33,7 +33,8 @@ class BasisFactor(Factor):
         return self.loadings(a) @ self.cross(b).T
 
     def variance(self, points: Array) -> Array:
-        return np.asarray((self.loadings(points) * self.cross(points)).sum(axis=1))
+        loadings = self.loadings(points)
+        return np.asarray((loadings * (loadings @ self.matrix)).sum(axis=1))
 
     def interpolate(self, points: Array, cross: Callable[[], Array]) -> tuple[Array, Array]:
         return self.loadings(points).toarray(), self.variance(points)

@@ -44,6 +44,7 @@ class Factor:
         self.size = len(points)
         self._shared: dict[str, Any] = {}
         self._derivatives: dict[str, Array] = {}
+        self._precisions: dict[str | None, Any] = {}
         self._modes: tuple[Array, Array, Array] | None = None
 
     def at(self, values: Values) -> Self:
@@ -104,21 +105,22 @@ class Factor:
         return self.kernel.chain_derivative(self.points, self.values, name)
 
     def precision(self, name: str | None = None) -> Any:
-        return self.kernel.precision(self.values, name)
+        if name not in self._precisions:
+            self._precisions[name] = self.kernel.precision(self.values, name)
+        return self._precisions[name]
 
     @cached_property
-    def _sparse(self) -> Any:
-        precision = self.precision()
-        return None if precision is None else splu(precision.tocsc(), "MMD_AT_PLUS_A", 0.0)
+    def precision_lu(self) -> Any:
+        return None if self.precision() is None else symmetric_lu(self.precision())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_sparse"}
+        return {name: value for name, value in vars(self).items() if name != "precision_lu"}
 
     @property
     def formed(self) -> bool:
         """Whether `apply` goes by the matrix."""
         small = self.size < LONG or (self.size < LARGE and "matrix" in vars(self))
-        solved = not small and self._sparse is not None
+        solved = not small and self.precision_lu is not None
         return not solved and (self.size < LONG or self.chain is None)
 
     def apply(self, x: Array, axis: int, name: str | None = None) -> Array:
@@ -127,8 +129,8 @@ class Factor:
             return along(self.derivative(name) if name else self.matrix, x, axis)
         if self.chain is None:
             moved = np.moveaxis(x, axis, 0)
-            y = self._sparse.solve(moved.reshape(self.size, -1))
-            y = -self._sparse.solve(self.precision(name) @ y) if name else y
+            y = self.precision_lu.solve(moved.reshape(self.size, -1))
+            y = -self.precision_lu.solve(self.precision(name) @ y) if name else y
             return np.ascontiguousarray(np.moveaxis(y.reshape(moved.shape), 0, axis))
         # K = D^-1 diag(innovation) D^-T, where D is bidiagonal.
         link, innovation = (part[:, None] for part in self.chain)
@@ -171,7 +173,9 @@ class Factor:
 
     def quickly_located(self, points: Array) -> Array | None:
         """Their positions, if all are this factor's own and `apply` is quicker than `cross`."""
-        quick = 4 * len(points) > self.size or (self.size >= LARGE and self._sparse is not None)
+        quick = 4 * len(points) > self.size or (
+            self.size >= LARGE and self.precision_lu is not None
+        )
         return known if quick and (known := self.locate(points)).min() >= 0 else None
 
     def interpolate(self, points: Array, cross: Callable[[], Array]) -> tuple[Array, Array]:
@@ -248,6 +252,11 @@ class Factor:
         values, vectors = self.modes(np.ones(self.size))
         kept = values > 1e-13 * values[-1]
         return vectors[:, kept] / np.sqrt(values[kept])
+
+
+def symmetric_lu(matrix: Any) -> Any:
+    """Of a sparse symmetric matrix, with its pivots on the diagonal."""
+    return splu(matrix.tocsc(), "MMD_AT_PLUS_A", 0.0)
 
 
 def _keys(points: Array) -> list[tuple[float, ...]]:

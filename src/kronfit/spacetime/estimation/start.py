@@ -3,10 +3,11 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.linalg import lstsq
 
 from kronfit.arrays import Array
 from kronfit.kernels.parameter import Parameter
-from kronfit.linalg.blas import matmul
+from kronfit.linalg.blas import matmul, weighted_gram
 from kronfit.spacetime.estimation.coefficients import Coefficients
 from kronfit.spacetime.families import Family, Response
 from kronfit.spacetime.families.linked import UNITLESS
@@ -45,7 +46,7 @@ def find_start(
         score = matmul((weights * family.slopes(response, eta, values).score)[None], basis.T)[0]
         if not (np.isfinite(score).all() and np.isfinite(weight).all()):
             break
-        step = np.linalg.lstsq(matmul(basis * weight, basis.T), score, rcond=1e-15)[0]
+        step = lstsq(weighted_gram(basis, weight), score, 1e-15, lapack_driver="gelsy")[0]
         moved = matmul(step[None], basis)[0]
         if step @ score < 1e-7 or (step @ score < 1e-2 and np.abs(moved).max() < 0.01):
             break

@@ -9,6 +9,7 @@ from kronfit.arrays import Array
 from kronfit.errors import InputError
 from kronfit.kernels.labelled import Effects
 from kronfit.kernels.smooth import Smooth
+from kronfit.linalg.blas import threads_for
 from kronfit.spacetime.formula.axes import Axis, Coordinates, ascending, distinct_rows
 from kronfit.spacetime.formula.expansion import expanded
 from kronfit.spacetime.formula.expressions import Evaluator
@@ -26,7 +27,8 @@ class Smoothed(Coordinates):
         points, index = self.locate(evaluator)
         counts = np.bincount(index, used, len(points))
         try:
-            self.kernel = kernel.on(points, counts, [arg.text for arg in call.args], centred)
+            with threads_for(kernel.k or 0):
+                self.kernel = kernel.on(points, counts, [arg.text for arg in call.args], centred)
         except InputError as error:
             raise type(error)(f"{call.text}: {error}") from None
 

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import splu
 
 from kronfit.arrays import Array
 from kronfit.kernels.base import Values
 from kronfit.kernels.basis import BasisFactor
-from kronfit.kernels.factor import Factor
+from kronfit.kernels.factor import Factor, symmetric_lu
 from kronfit.linalg.blas import inner, outer
 from kronfit.spacetime.fields.grid import Dimension, Field, Grid, Projection, projection_of
 from kronfit.spacetime.fields.targets import Target, prior_variance
@@ -87,8 +86,8 @@ class SparseAxis:
         else:
             matrix = factor.precision() if self._fixed is None else self._fixed
             matrix = matrix + 1e-30j * factor.precision(name) if name else matrix
-            logdet = np.log(splu(matrix.tocsc(), "MMD_AT_PLUS_A", 0.0).U.diagonal()).sum()
-            entries = matrix[i, j]
+            lu = factor.precision_lu if matrix is factor.precision() else symmetric_lu(matrix)
+            entries, logdet = matrix[i, j], np.log(lu.U.diagonal()).sum()
         return (
             Precision(1e30 * entries.imag, 1e30 * logdet.imag)
             if name

@@ -105,7 +105,7 @@ class Job(NamedTuple):
             cost = Dense.cost(grids, first, self.columns)
             found.append(Candidate("dense", cost, partial(Dense, grids, first, cell)))
         # Planning for the sparse solver takes time, so it must have something to gain.
-        planning = seconds(calls=8e3 + 3 * sum(grid.size for grid in grids))
+        planning = seconds(calls=6e3 + 4 * sum(grid.size for grid in grids))
         quickest = min((o.cost.seconds for o in found if o.exact), default=np.inf)
         if wanted == "sparse" or (wanted == "auto" and quickest > planning):
             found += self._sparse(wanted)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kronfit.arrays import Array
-from kronfit.linalg.blas import matmul, transposed
+from kronfit.linalg.blas import matmul
 from kronfit.spacetime.fields.grid import Field
 from kronfit.spacetime.fields.targets import Target, ascending_rows, blocks, cross_matrix, grouped
 
@@ -54,7 +54,7 @@ def explained_variance(pairs: Pairs, first: Array, inverse: Array) -> Array:
         ]
         parts = [ascending_rows(terms[piece.term], piece.cells) for piece in pieces]
         for k, (partners, block) in enumerate(plans):
-            product = matmul(block, parts[k])
+            product = matmul(parts[k].T, block.T).T  # in the same order as the parts
             for j, where in partners.items():
                 form = np.einsum("cs,cs->s", ascending_rows(product, where), parts[j])
                 forms.setdefault((k, j), []).append(form)
@@ -87,7 +87,7 @@ def _plan(pieces: Sequence[Piece], k: int, inverse: Array) -> tuple[dict[int, Ar
     partners = [j for j in range(k, len(pieces)) if (own.weights * pieces[j].weights).any()]
     cells = np.unique(np.concatenate([own.cells, *(pieces[j].cells for j in partners)]))
     places = {j: np.searchsorted(cells, pieces[j].cells) for j in partners}
-    return places, np.ascontiguousarray(ascending_rows(ascending_rows(inverse, own.cells).T, cells))
+    return places, ascending_rows(ascending_rows(inverse, own.cells).T, cells)
 
 
 def _by_site(
@@ -95,8 +95,8 @@ def _by_site(
 ) -> Array:
     """The product of the factors along `axes`, as (fitted cells, sites)."""
     grid = field.grid
-    parts = [] if grid.multiplier is None else [grid.multiplier[first, None]]
+    parts = [] if grid.multiplier is None else [grid.multiplier[first]]
     for j in (j for j in axes if grid.dimensions[j].source is not None):
-        cross = transposed(target.cross(field, j)[target.index[j][sites]])
-        parts.append(grid.dimensions[j].at_rows(cross.T, first).T)
-    return np.broadcast_to(reduce(np.multiply, parts or [np.ones(1)]), (len(first), len(sites)))
+        cross = target.cross(field, j)[target.index[j][sites]]
+        parts.append(grid.dimensions[j].at_rows(cross, first))
+    return np.broadcast_to(reduce(np.multiply, parts or [np.ones(1)]), (len(sites), len(first))).T
