@@ -1,8 +1,8 @@
 """Conditioning on neighbours against the dense solver, on four designs of survey.
 
 Each has a lasting field and one that changes from year to year. The held-out rows are from the same
-design, and their error is that of eta against its true value. At this size the default is still
-exact, so the sparse solver is asked for.
+design, and their error is that of eta against its true value. The default changes over near
+this size, so the sparse solver is asked for.
 """
 
 import argparse
