@@ -22,7 +22,7 @@ from scipy import stats
 import kronfit as kf
 from kronfit.kernels import factor
 from kronfit.linalg import panels
-from kronfit.spacetime.estimation import approximation, optimum, parts
+from kronfit.spacetime.estimation import approximation, optimum, parts, restarts
 from kronfit.spacetime.estimation.approximation import Guess
 from kronfit.spacetime.estimation.ep import ExpectationPropagation
 from kronfit.spacetime.estimation.laplace import Laplace
@@ -30,7 +30,9 @@ from kronfit.spacetime.fields import targets
 from kronfit.spacetime.posterior import sums
 from kronfit.spacetime.posterior.draws import posterior_draws
 from kronfit.spacetime.results import lattice, predict
-from kronfit.spacetime.solvers import dense, explained, iterative, markov
+from kronfit.spacetime.search.climb import TrustRegion
+from kronfit.spacetime.search.objective import EXACT
+from kronfit.spacetime.solvers import dense, explained, iterative, markov, states
 from kronfit.spacetime.solvers.segments import segments
 
 FIELD = "exponential(x, y):ar1(time)"
@@ -115,16 +117,92 @@ def test_segments_cover_each_step_once_and_forget_their_starts(links, workers, t
         assert np.prod(transition[::-1][begin:first] ** 2) <= tolerance * (1 + 1e-9)
 
 
+def give_cores(monkeypatch, count):
+    monkeypatch.setattr(markov, "PARALLEL_FROM", 0)
+    monkeypatch.setattr(markov, "BOTH_ENDS_FROM", 3)
+    monkeypatch.setattr(markov, "spare_workers", lambda order: count)
+
+
+def kalman_of(posterior):
+    return getattr(posterior, "base", posterior)._kalman
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [
+        FIELD,
+        "matern(x, y, nu=1):iid(time)",
+        "exponential(x, y):rw1(time, anchored=True)",
+        "iid(site):rw1(time) + iid(g)",
+        f"z:{FIELD} + iid(site):rw1(time, anchored=True)",
+        f"{FIELD} + exponential(x, y) + iid(time)",
+    ],
+)
+def test_filters_from_both_ends_match_the_oracle(terms, monkeypatch):
+    give_cores(monkeypatch, 2)
+    monkeypatch.setattr(states, "FEWEST_COLUMNS", 3)
+    monkeypatch.setattr(states, "PART", 1)
+    data = table("poisson")
+    model = model_of(f"r ~ z + {terms}", data, "poisson", "w", solver="markov")
+    x = somewhere(model)
+    point, oracle = Laplace(model, reml=False).evaluate(x, None, 1e-14), Oracle(model, x)
+    assert point.value == pytest.approx(oracle.value, abs=1e-7)
+    for step in 1e-5 * np.eye(len(x)):
+        rise = Oracle(model, x + step).value - Oracle(model, x - step).value
+        assert step @ point.gradient / 1e-5 == pytest.approx(rise / 2e-5, rel=1e-4, abs=1e-4)
+    new, latent = yearly_grid(data, model), fit_at(model, x).latent
+    assert len(kalman_of(latent.posterior).route.legs) == 2
+    (mode, covariance), found = oracle.posterior(new), latent.moments(new)
+    np.testing.assert_allclose(found.mode, mode, atol=1e-6)
+    np.testing.assert_allclose(found.latent, covariance.diagonal(), rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "rough", "legs", "error"),
+    [
+        ("exponential(x, y, range=0.2)", True, 2, 2e-3),
+        ("matern(x, y, nu=1.5, range=0.3)", True, 2, 2e-3),
+        ("matern(x, y, nu=1.5, range=0.3)", False, 2, 1e-7),
+        ("gaussian(x, y, range=0.6)", False, 1, 1e-7),
+    ],
+)
+def test_the_ends_are_joined_only_as_accurately_as_needed(kernel, rough, legs, error, monkeypatch):
+    model = model_of(f"r ~ z + {kernel}:ar1(time)", survey(sites=60, times=9), solver="markov")
+    theta, b = model.parameters.natural(somewhere(model)), np.cos(np.arange(model.n))[None]
+    exact = model.solver.condition(theta, model.weights)
+    give_cores(monkeypatch, 2)
+    found = markov.Markov(model.solver.grids).condition(theta, model.weights, rough)
+    assert (len(kalman_of(found).route.legs), found.rough) == (legs, rough)
+    assert found.logdet() == pytest.approx(exact.logdet(), abs=error)
+    np.testing.assert_allclose(found.solve(b), exact.solve(b), atol=error / 50)
+    for own, wanted in zip(found.sweep(len(theta)), exact.sweep(len(theta)), strict=True):
+        np.testing.assert_allclose(own, wanted, atol=error)
+
+
+@pytest.mark.parametrize("method", [Laplace, ExpectationPropagation])
+@pytest.mark.parametrize(
+    ("knots", "solver"), [("", "markov"), ("", "dense"), (", knots=70", "markov")]
+)
+def test_differences_in_single_precision_keep_their_digits(method, knots, solver):
+    data = survey(sites=80, times=6, Intercept=2.5)
+    model = model_of(f"r ~ z + exponential(x, y{knots}):ar1(time) + iid(time)", data, solver=solver)
+    objective = method(model, reml=False)
+    point = objective.evaluate(somewhere(model), None, 1e-8)
+    rough, exact = (objective.gradient_beside(point.x + 4e-3, point, own) for own in (True, False))
+    error = np.abs(rough.by_x - exact.by_x) / point.curvature.diagonal() ** 0.5
+    assert error.max() < 5e-5
+
+
 @pytest.mark.parametrize("terms", [FIELD, f"{FIELD} + iid(site):iid(time) + iid(site)"])
 def test_further_cores_give_the_same_fit(terms, monkeypatch):
     data = survey(sites=17, times=60, rho=0.3)
     model = {"formula": f"r ~ z + {terms}", "data": data, "family": "poisson", "solver": "markov"}
     alone = kf.glmm(**model, fixed={"rho": 0.3}, method="laplace")
-    for module, limit in ((markov, "PARALLEL_FROM"), (approximation, "SLOW")):
-        monkeypatch.setattr(module, limit, 0)
-        monkeypatch.setattr(module, "workers_for", lambda order: 3)
+    give_cores(monkeypatch, 4)
+    monkeypatch.setattr(approximation, "SLOW", 0)
+    monkeypatch.setattr(approximation, "workers_for", lambda order: 3)
     shared = kf.glmm(**model, fixed={"rho": 0.3}, method="laplace")
-    assert len(shared.latent.posterior.__dict__.get("base", shared.latent.posterior)._segments) == 3
+    assert len(kalman_of(shared.latent.posterior)._parts) == 4
     assert shared.loglik == pytest.approx(alone.loglik, abs=1e-7)
     np.testing.assert_allclose(shared.coef, alone.coef, rtol=1e-4)
     np.testing.assert_allclose(shared.predict(data[:40]), alone.predict(data[:40]), rtol=1e-3)
@@ -353,3 +431,19 @@ def test_a_restart_ends_once_it_has_come_back(monkeypatch):
     early = steps()
     monkeypatch.setattr(optimum, "SAME_PEAK", 0.0)
     assert 1 < early < steps()
+
+
+def test_a_coordinate_that_swings_to_and_fro_is_reined_in():
+    region = TrustRegion(EXACT, 0, np.full(3, EXACT.radius), np.zeros(3))
+    for sign in (1, -1, 1):
+        region = region.after(np.array([sign, 1, 0.01 * sign]) * region.radius, 1.0)
+    np.testing.assert_allclose(region.radius / EXACT.radius, [1 / 4, 4, 1])
+
+
+def test_no_restarts_are_spent_on_a_fit_that_is_to_be_made_again(monkeypatch):
+    restarted, higher = [], restarts.higher_peak
+    monkeypatch.setattr(restarts, "higher_peak", lambda *a: restarted.append(a) or higher(*a))
+    data = survey(sites=17, times=8, rho=0.3).assign(r=lambda d: (d.x > 0.5) * 1)
+    fit = kf.glmm(f"r ~ z + {FIELD}", data, "binomial")
+    assert fit.model.options.restrained and restarted
+    assert all(model.options.restrained for model, *_ in restarted)

@@ -57,11 +57,14 @@ def test_root_of_a_singular_matrix():
     np.testing.assert_allclose(lower @ lower.T, a @ a.T, atol=1e-12)
 
 
-@pytest.mark.parametrize(("width", "links"), [(3, 1), (3, 3), (150, 1), (150, 150)])
+@pytest.mark.parametrize("steps", [9, 1003])
+@pytest.mark.parametrize(
+    ("width", "links"), [(3, 1), (3, 3), (20, 1), (20, 20), (150, 1), (150, 150)]
+)
 @pytest.mark.parametrize("backward", [False, True])
-def test_recur_solves_the_bidiagonal_system(width, links, backward):
+def test_recur_solves_the_bidiagonal_system(steps, width, links, backward):
     rng = np.random.default_rng(0)
-    link, x = rng.uniform(-1, 1, (9, links)), rng.normal(size=(2, 9, width))
+    link, x = rng.uniform(-1, 1, (steps, links)), rng.normal(size=(2, steps, width))
     link[0] = 0
     y = recur(link, x.copy(), backward)
     moved = np.roll(link * y, -1, axis=1) if backward else link * np.roll(y, 1, axis=1)

@@ -24,6 +24,7 @@ SITES, TIMES = 18, 10
 
 @pytest.fixture(autouse=True)
 def close_figures():
+    pyplot.close("all")
     yield
     pyplot.close("all")
 

@@ -55,6 +55,11 @@ def threads_for(order: float) -> Iterator[None]:
         yield
 
 
+def on_one_thread() -> bool:
+    """Whether `threads_for` is holding the BLAS to one."""
+    return bool(_allowed.get())
+
+
 def allowed_threads() -> int:
     """As many as the BLAS was given, so that one setting governs both."""
     return _allowed.get() or min((pool.num_threads for pool in _pools().lib_controllers), default=1)

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import TypeVar
 
-from kronfit.linalg.blas import allowed_threads, threads_for
+from kronfit.linalg.blas import allowed_threads, on_one_thread, threads_for
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
@@ -14,6 +14,8 @@ Outcome = TypeVar("Outcome")
 #: Python's own work between the calls runs on one core at a time. So each further thread needs
 #: matrices of this much higher an order.
 ORDER_PER_THREAD = 60
+#: Whether other threads may be waiting for the interpreter's lock.
+in_worker = ContextVar("kronfit_worker", default=False)
 
 
 @cache
@@ -29,16 +31,26 @@ def workers_for(order: float) -> int:
     return min(useful, allowed_threads(), _cores()) if useful > 1 and allowed_threads() > 1 else 1
 
 
+def spare_workers(order: float) -> int:
+    """The same, unless the BLAS has those cores: its threads spin for a while after each call."""
+    return workers_for(order) if on_one_thread() else 1
+
+
 def in_parallel(
     function: Callable[[Item], Outcome], items: Sequence[Item], workers: int
 ) -> list[Outcome]:
     """`function` of each item, in order. Each worker has one BLAS thread, and starts no others."""
     if min(workers, len(items)) <= 1:
         return [function(item) for item in items]
+
+    def work(item: Item) -> Outcome:
+        in_worker.set(True)
+        return function(item)
+
     with threads_for(0):
         pool = ThreadPoolExecutor(workers)
         try:
-            pending = [pool.submit(copy_context().run, function, item) for item in items]
+            pending = [pool.submit(copy_context().run, work, item) for item in items]
             return [job.result() for job in pending]
         finally:
             pool.shutdown(cancel_futures=True)

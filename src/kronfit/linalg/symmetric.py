@@ -1,13 +1,18 @@
 """Inverses and square roots of symmetric matrices."""
 
+from functools import lru_cache
+from typing import Any
+
 import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.linalg.blas import UNLOCKED_FROM, matmul, routine
+from kronfit.linalg.cores import in_worker
 from kronfit.linalg.unlocked import call, in_columns
 
-SMALL = 64  # up to this order, the calls cost more than the arithmetic
-HALVED_ABOVE = 112
+SMALL = 100  # up to this order, the calls cost more than the arithmetic
+#: Up to this order, one slow call beats several that each queue for the interpreter's lock.
+WHOLE_IN_WORKER = 180
 
 
 def _writable(matrix: Array, overwrite: bool = True) -> Array:
@@ -18,21 +23,34 @@ def _writable(matrix: Array, overwrite: bool = True) -> Array:
     return np.array(matrix, np.float32 if matrix.dtype == np.float32 else float, order="F")
 
 
+@lru_cache(32)
+def _identity(order: int, dtype: Any) -> Array:
+    return np.eye(order, dtype=dtype, order="F")
+
+
+def _inverse_transposed(lower: Array) -> Array:
+    """Of a small triangle. Solving for it takes about half as long as TRTRI."""
+    return routine("trsm", lower.dtype)(1.0, lower, _identity(len(lower), lower.dtype), 1, 1, 1)
+
+
 def invert_triangle(lower: Array) -> Array:
     """The inverse of a lower triangle, which may be overwritten.
 
-    Halving puts most of the work into TRMM, which runs about twice as fast as TRTRI.
+    Halving puts most of the work into TRMM, which is quicker still.
     """
-    if len(lower) <= SMALL:
-        return routine("trtri", lower.dtype)(lower, 1, 0, 1)[0]
     lower = _writable(lower)
     _invert_in_place(lower)
     return lower
 
 
 def _invert_in_place(lower: Array) -> None:
-    if len(lower) <= HALVED_ABOVE:
+    if not lower.size:
+        return
+    if SMALL < len(lower) <= WHOLE_IN_WORKER and in_worker.get():
         call("trtri", lower.dtype, b"L", b"N", len(lower), lower)
+        return
+    if len(lower) <= SMALL:
+        lower[...] = _inverse_transposed(lower).T
         return
     half = (len(lower) + 15) // 32 * 16
     top, corner, bottom = lower[:half, :half], lower[half:, :half], lower[half:, half:]
@@ -82,6 +100,9 @@ def half_inverse(lower: Array) -> Array:
 
 def invert_factored(lower: Array) -> Array:
     """The whole of that inverse."""
+    if 0 < len(lower) <= SMALL:
+        half = _inverse_transposed(lower)
+        return routine("gemm", half.dtype)(1.0, half, half, 0.0, None, 0, 1)
     return mirror(half_inverse(lower))
 
 

@@ -53,7 +53,9 @@ def call(name: str, dtype: np.dtype[Any], *arguments: bytes | int | float | Arra
     passed: list[Any] = []
     for one in arguments:
         if isinstance(one, np.ndarray):
-            passed += one.ctypes.data, _reference(integer, one.strides[1] // one.itemsize)
+            passed.append(one.ctypes.data)
+            if one.ndim == 2:
+                passed.append(_reference(integer, one.strides[1] // one.itemsize))
         elif isinstance(one, bytes):
             passed.append(one)
         else:

@@ -164,7 +164,7 @@ class Approximation(ABC):
     def gradient_beside(self, x: Array, near: Evaluation, rough: bool) -> Gradient:
         if rough == near.rough and near.sites is None and np.array_equal(x, near.x):
             return Gradient(near.gradient)
-        problem = Conditional(self.model, x, self.reml, rough and self._may_be_rough)
+        problem = Conditional(self.model, x, self.reml, rough and self._may_be_rough, beside=True)
         with defined():
             normal = self._beside(problem, near, _shift(x, near))
             gradient = self.assess(problem, normal, 0).gradient

@@ -22,6 +22,8 @@ BROKEN = 1.0  # the skewness past which Laplace's method has peaks that the like
 #: An estimate has hardly moved if by less than either: in standard errors, or as a share of itself.
 HARDLY = 0.15, 0.012
 NEAR = 0.1  # the gain left to a search when the test is first made
+#: What that first test multiplies its step by, since the search's curvature is often too high.
+MARGIN = 1.3
 STALE = 0.3  # how far a parameter may move, on its working scale, before the test is made again
 
 
@@ -78,7 +80,7 @@ class Vetting:
         near = step.expected_gain < max(NEAR, rules.rough_until)
         near = near and not (rules.noisy and point.rough)
         if near and self._tested is None:
-            self.confirm(point, np.linalg.inv(refined(point.curvature, [])))
+            self.confirm(point, MARGIN * np.linalg.inv(refined(point.curvature, [])))
 
     def confirm(self, point: Evaluation, covariance: Array) -> None:
         model, free = self._model, len(self._model.parameters.free)

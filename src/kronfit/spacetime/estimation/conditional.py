@@ -22,12 +22,15 @@ NUDGE = 1e-6  # of a working parameter
 class Conditional:
     """Under REML, x has no coefficients: they are part of f, with a flat prior (Harville 1974).
 
-    `rough` lets the solver trade accuracy for time. Densities are times the rows' weights.
+    `rough` lets the solver trade accuracy for time. `beside` says that x is a tiny step from a
+    point that has been evaluated. Densities are times the rows' weights.
     """
 
-    def __init__(self, model: Model, x: Array, reml: bool = False, rough: bool = False) -> None:
+    def __init__(
+        self, model: Model, x: Array, reml: bool = False, rough: bool = False, beside: bool = False
+    ) -> None:
         self.model, self.x, self.reml, self.rough = model, x, reml and model.p > 0, rough
-        self._tries = 0
+        self._tries, self.beside = 0, beside
         self.theta = model.parameters.natural(x)
         self.values = model.parameters.family_values(self.theta)
         self.fixed = model.coefficients.offset if reml else model.coefficients.eta(x)

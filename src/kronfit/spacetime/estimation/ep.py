@@ -198,11 +198,9 @@ class ExpectationPropagation(Approximation):
         sd, best, gap = np.sqrt(variance), None, math.inf
         nodes = node_count(problem, sites, sd, tolerance > COARSE) if nodes is None else nodes
         for _ in range(MAX_CHORD_STEPS):
-            known = None
-            if best and model.solver.exact and posterior.rough:
-                known = sites.on_rows(best.used.slope) * shares
+            known = sites.on_rows(best.used.slope) * shares if best else None
             rows = sites.on_rows(f), known, sites.on_rows(slope) * shares
-            moved, _ = chord_step(posterior, *rows, Stopping("mode", 1e-9, 1e-2))
+            moved, _ = chord_step(problem, posterior, *rows, Stopping("mode", 1e-9, 1e-2))
             before, f = f, moved[sites.first]
             a = slope - precision * (f - before)
             tilted = tilt(problem, sites, f, a, cavity, sd, nodes)

@@ -1,6 +1,5 @@
 """A model's estimates, for which it may first have to be restated."""
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,9 +13,8 @@ from kronfit.spacetime.estimation.model import Model, build_model
 from kronfit.spacetime.estimation.neighbours import optimum_of
 from kronfit.spacetime.estimation.optimum import Optimum
 from kronfit.spacetime.estimation.parameters import axis_key
+from kronfit.spacetime.estimation.restraint import to_restrain
 
-LOGISTIC_VARIANCE = math.pi**2 / 3
-UNBOUNDED = 0.75  # the standard error of a log variance
 ABSORBED = 1e-7  # of its start: a residual variance that a term has taken over
 
 
@@ -30,7 +28,7 @@ def estimate(
         if not (held := _absorbed(model, tie.slots)):
             raise
         return estimate(_restated(model, fixed={**model.options.fixed, **held}), start, errors)
-    if errors and model.options.method != "laplace" and (loose := like_noise(model, optimum)):
+    if loose := to_restrain(model, optimum, errors):
         names = [*model.options.restrained, *map(model.parameters.name, loose)]
         with suppress(ConvergenceError):
             return estimate(_restated(model, restrained=names), lambda _: None, errors)
@@ -42,26 +40,6 @@ def estimate(
             if not found.undetermined[other.parameters.positions(axes)].all():
                 return other, found
     return model, optimum
-
-
-def like_noise(model: Model, optimum: Optimum) -> list[int]:
-    """The slots of the large variances that have no prior, and that the data cannot bound.
-
-    Binary data show a variance only relative to their own noise. Where the two look alike, the
-    likelihood is nearly flat as the variance and the coefficients grow together, and its peak may
-    be hundreds of times too far out.
-    """
-    if not model.family.uses_trials:
-        return []
-    parameters, vague = model.parameters, optimum.undetermined | (optimum.errors > UNBOUNDED)
-    theta = parameters.natural(optimum.x)
-    return [
-        grid.slot
-        for grid in model.grids
-        if grid.slot not in parameters.priors
-        and vague[parameters.positions([grid.slot])].any()
-        and theta[grid.slot] * parameters.sizes[grid.slot] > LOGISTIC_VARIANCE
-    ]
 
 
 def _restated(model: Model, **changes: Any) -> Model:

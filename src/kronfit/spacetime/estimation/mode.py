@@ -72,16 +72,26 @@ def shifted_mode(problem: Conditional, eta: Array, anchor: Array) -> Mode:
 
 
 def chord_step(
-    posterior: Posterior, f: Array, a: Array | None, score: Array, stopping: Stopping
+    problem: Conditional,
+    posterior: Posterior,
+    f: Array,
+    a: Array | None,
+    score: Array,
+    stopping: Stopping,
 ) -> tuple[Array, Array]:
     """The mode, and its a, if each likelihood were normal with this score at f.
 
-    Given the `a` of f it solves for the change, so that rounding errors shrink as the steps do.
+    In single precision it solves for the change from a pair with f = K a, so that rounding errors
+    shrink as the steps do. Beside a known mode, the score is near enough to serve as that `a`.
     """
-    if a is None:
-        moved = posterior.solve((posterior.weights * f + score)[None], stopping)[0]
-    else:
+    single = posterior.rough and problem.model.solver.exact
+    if single and a is None and problem.beside:
+        a, paired = score, posterior.times_prior(score)
+        f, score = paired, score - posterior.weights * (paired - f)
+    if single and a is not None:
         moved = f + posterior.solve((score - a)[None])[0]
+    else:
+        moved = posterior.solve((posterior.weights * f + score)[None], stopping)[0]
     return moved, score - posterior.weights * (moved - f)
 
 
@@ -120,8 +130,7 @@ class _Chord:
         self.shortened, self.slack = False, math.inf
         for _ in range(steps):
             stopping = Stopping("mode", 1e-9, 1e-2 if steps > 1 else 1e-4)
-            known = self.a if exact and posterior.rough else None
-            f, a = chord_step(posterior, self.f, known, self.slopes.score, stopping)
+            f, a = chord_step(self.problem, posterior, self.f, self.a, self.slopes.score, stopping)
             change = f - self.f
             size = inner(change * scale, change)
             if not np.abs(change).max() < 0.1 * model.unit and steps > 1:

@@ -222,6 +222,8 @@ def _bounds(objective: Approximation) -> Bounds:
 def _first_point(
     objective: Approximation, x: Array, guess: Guess | Evaluation, bounds: Bounds
 ) -> Evaluation:
+    if isinstance(guess, Evaluation) and guess.sites is not None and guess.x is x:
+        return guess  # which vetted Laplace's method
     p, parameters = objective.p, objective.model.parameters
     for rough in (True, False):
         try:

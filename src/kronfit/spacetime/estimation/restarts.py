@@ -18,6 +18,7 @@ from kronfit.spacetime.estimation.approximation import Guess
 from kronfit.spacetime.estimation.automatic import HARDLY
 from kronfit.spacetime.estimation.model import Model
 from kronfit.spacetime.estimation.optimum import Optimum, higher_peak, search
+from kronfit.spacetime.estimation.restraint import to_restrain
 
 #: The standard errors from which a parameter is vague: a variance, or else one that is unbounded,
 #: on their working scales; and one that is bounded, such as a correlation, on its own.
@@ -32,12 +33,15 @@ BUDGET = 0.015  # the predicted seconds of one evaluation from every start; EP t
 def best_optimum(model: Model, warm: tuple[Array, Guess] | None, errors: bool) -> Optimum:
     """`warm` is an x to start from, with a guess of eta there."""
     default, method = model.working([p.start for p in model.parameters]), model.options.method
-    with progress("Fitting") as report, threads_for(model.solver.order):
+    order = model.solver.order / (2 if model.solver.from_both_ends and model.family.regular else 1)
+    with progress("Fitting") as report, threads_for(order):
         if warm is not None:
             with suppress(ConvergenceError):  # a start can be worse than none
                 return _peak(model, method, *warm, errors, report)
         best = _first_peak(model, default, errors, report)
         for start in _other_starts(model, best, default):
+            if to_restrain(model, best, errors):  # the fit with a prior has its own restarts
+                break
             if other := higher_peak(model, best, start, report):
                 with suppress(ConvergenceError):
                     best = _better(model, best, other, errors, report)

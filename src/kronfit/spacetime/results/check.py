@@ -9,10 +9,10 @@ from kronfit.kernels.radial import extent, spacing
 from kronfit.linalg.blas import threads_for
 from kronfit.spacetime.estimation.approximation import Evaluation
 from kronfit.spacetime.estimation.automatic import BROKEN, movement, propagated
-from kronfit.spacetime.estimation.estimate import like_noise
 from kronfit.spacetime.estimation.failures import remedies
 from kronfit.spacetime.estimation.model import build_model
 from kronfit.spacetime.estimation.optimum import approximation
+from kronfit.spacetime.estimation.restraint import like_noise
 from kronfit.spacetime.fields.grid import Dimension
 from kronfit.spacetime.fields.knots import place_knots, spatial_axis
 from kronfit.spacetime.results.estimates import Estimates

@@ -44,13 +44,17 @@ class TrustRegion:
         return np.abs(step) >= 0.999 * self.radius
 
     def after(self, step: Array, share: float) -> "TrustRegion":
-        """Doubled where it limited two steps the same way; shrunk if only a share was taken."""
-        usual, radius = self.settings.radius, self.radius
+        """Doubled where it limited two steps the same way, and half the step where that turned
+        back, as in Riedmiller and Braun (1993). It shrinks if only a share was taken."""
+        rules, limited, turn = self.settings, self.limits(step), step * self.last
+        usual, radius = rules.radius, self.radius
         if share == 1:
-            radius = np.where(self.limits(step), radius * (1 + (step * self.last > 0)), usual)
+            long = limited | (np.minimum(np.abs(step), np.abs(self.last)) > rules.longest_secant)
+            radius = np.where(limited, radius * (1 + (turn > 0)), np.minimum(2 * radius, usual))
+            radius = np.where(long & (turn < 0), np.abs(step) / 2, radius)
         else:
-            radius = np.maximum(np.minimum(radius, usual) * share, self.settings.least_radius)
-        return replace(self, radius=radius, last=step)
+            radius = np.minimum(radius, usual) * share
+        return replace(self, radius=np.maximum(radius, rules.least_radius), last=step)
 
 
 def climb(

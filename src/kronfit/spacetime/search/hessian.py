@@ -34,8 +34,10 @@ def differenced_curvature(
         # The first few show whether the rest are worth taking.
         first = objective.workers
         base, *moved = in_parallel(partial(gradient, rough), moves[:first], first)
-        error = np.abs((base.by_x - point.gradient) * se).max(initial=0)
-        if rules.noisy or error < rules.difference_error * np.abs(steps / scales).min(initial=1):
+        # An entry of the Hessian is the mean of two differences, here in standard errors.
+        spans = np.r_[[size] * p, np.abs(steps / scales)[len(lengths) :]]
+        errors = np.outer(np.abs(base.by_x - point.gradient) * se, 1 / spans)
+        if rules.noisy or (errors + errors.T).max(initial=0) / 2 < rules.difference_error:
             break
     moved += in_parallel(partial(gradient, rough), moves[first:], first)
     falls, states, by_states = (

@@ -69,6 +69,7 @@ class Augmented(Solver):
         self.main, self.small, self.grids = main, [*added, *taken], [*main.grids, *added, *taken]
         self.name, self.exact = main.name if main.grids else "lowrank", main.exact
         self.can_be_rough = main.can_be_rough and not taken  # or too many digits would cancel
+        self.from_both_ends = main.from_both_ends
         self._signs = [1] * len(added) + [-1] * len(taken)
         matrices = [grid.projection.matrix for grid in self.small]
         matrix = sparse.csr_array(sparse.hstack(matrices))
@@ -150,7 +151,8 @@ class SmallTerms(LowRank):
 
     def _system(self, information: Array) -> tuple[Array, Array, Array]:
         pairs = zip(self._term_signs, self._small, strict=True)
-        roots = [root(sign * field.covariance()) for sign, field in pairs]
+        # Upper triangles make `half` a lower one, which halves the work of multiplying by it.
+        roots = [root(sign * field.covariance()[::-1, ::-1])[::-1, ::-1] for sign, field in pairs]
         half_prior = block_diag(*roots)
         signs = np.repeat(self._term_signs, [own.shape[1] for own in roots]).astype(float)
         system = matmul(half_prior.T, matmul(information, half_prior))

@@ -98,6 +98,11 @@ class Posterior(ABC):
     def variance_at(self, targets: Sequence[Any]) -> Array:
         """The posterior variance of the sum of `fields` at new rows."""
 
+    def times_prior(self, vector: Array) -> Array:
+        """K times the vector, in double precision."""
+        slopes = self.derivatives(vector)
+        return np.sum([field.variance * slopes[field.grid.slot] for field in self.fields], axis=0)
+
     def derivatives(self, vector: Array) -> dict[int, Array]:
         """dK times the vector for each parameter, by slot."""
         found: dict[int, Array] = {}
@@ -190,6 +195,8 @@ class Solver(ABC):
     can_be_rough = False
     #: The order of the matrices that take the time, which decides whether threads help.
     order: int = 0
+    #: Whether it can keep two cores busy without the BLAS's threads.
+    from_both_ends = False
 
     @abstractmethod
     def condition(self, theta: Array, weights: Array, rough: bool = False) -> Posterior:

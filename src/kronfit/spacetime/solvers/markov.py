@@ -4,16 +4,20 @@ Several terms that share the axis stack their sections into one state. The gradi
 the smoother's backward pass (Koopman and Shephard 1992), whatever the number of parameters.
 """
 
-from collections.abc import Iterator, Sequence
-from functools import partial, reduce
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from scipy.linalg import block_diag
 
 from kronfit.arrays import Array
-from kronfit.linalg.blas import matmul, product_for, routine, transposed
-from kronfit.linalg.cores import in_parallel, workers_for
+from kronfit.kernels.base import Chain
+from kronfit.limits import memory_budget
+from kronfit.linalg.blas import matmul, transposed
+from kronfit.linalg.cores import in_parallel, spare_workers
 from kronfit.spacetime.fields.grid import Field, Grid
 from kronfit.spacetime.fields.targets import Target, blocks, grouped, prior_variance
 from kronfit.spacetime.solvers.base import (
@@ -28,17 +32,18 @@ from kronfit.spacetime.solvers.base import (
     Unexplained,
     seconds,
 )
+from kronfit.spacetime.solvers.kalman import CannotJoin, Kalman
 from kronfit.spacetime.solvers.observations import (
     Coupled,
-    Observations,
     Uncoupled,
     stacked_projection,
 )
-from kronfit.spacetime.solvers.segments import Segment, segments
-from kronfit.spacetime.solvers.states import OnStates
+from kronfit.spacetime.solvers.route import Route
+from kronfit.spacetime.solvers.segments import Segment
+from kronfit.spacetime.solvers.states import COLUMNS_PER_THREAD, OnStates, column_parts
 
 PARALLEL_FROM = 1e8  # times by states cubed, from which a pass pays for starting threads
-COLUMNS_PER_THREAD = 8
+BOTH_ENDS_FROM = 12  # times, from which two cores gain more than joining their passes costs
 SINGLE_FROM = 56  # states, from which rough steps gain from single precision
 
 
@@ -49,6 +54,10 @@ class Markov(Solver):
         self.grids, self.projection = grids, stacked_projection(grids)
         self.order = sum(grid.section for grid in grids)
         self.can_be_rough = len(self.projection.index) == 1 and self.order >= SINGLE_FROM
+        #: Predicting then takes another pass, for which there must be room.
+        self.from_both_ends = (
+            grids[0].times >= BOTH_ENDS_FROM and 4 * self.cost(grids, 0).memory < memory_budget()
+        )
 
     @staticmethod
     def cost(grids: Sequence[Grid], columns: int) -> Cost:
@@ -72,147 +81,85 @@ class Markov(Solver):
     def logdet(self, theta: Array, weights: Array) -> float:
         """log det(I + K W) alone, in memory that does not grow with the number of times."""
         fields = [grid.at(theta) for grid in self.grids]
-        return MarkovPosterior(self, fields, weights, float, keep=1).logdet()
-
-
-def _accumulate(total: Array, scale: Any, x: Array) -> None:
-    if isinstance(scale, float):
-        routine("axpy", x.dtype)(x.T.reshape(-1), total.T.reshape(-1), x.size, scale)
-    else:
-        total += scale * x
-
-
-def _inner(a: Array, b: Array) -> float:
-    return routine("dot", a.dtype)(a.ravel("F"), b.ravel("F"))
+        return MarkovPosterior(self, fields, weights, float, keep=False).logdet()
 
 
 class MarkovPosterior(Posterior):
-    """Holds the filtered covariances F[t], from which every other quantity follows."""
-
     def __init__(
         self,
         solver: Markov,
         fields: Sequence[Field],
         weights: Array,
         dtype: Any,
-        keep: int | None = None,
+        keep: bool = True,
     ) -> None:
         self.fields, self.weights, self.projection = fields, weights, solver.projection
         self.dtype, self.rough = dtype, dtype is np.float32
         self._times, self._states = times, states = fields[0].grid.times, solver.order
-        sizes = [field.grid.section for field in fields]
-        ends = np.cumsum(sizes).tolist()
-        self._spans = [slice(end - size, end) for end, size in zip(ends, sizes, strict=True)]
         sections = [field.covariance(1) for field in fields]
         self._prior = (sections[0] if len(fields) == 1 else block_diag(*sections)).T.astype(
             dtype, copy=False
         )
-        # By time: a float for one term, and a value for each state for several.
-        self._transition, self._innovation = (
-            parts[0].tolist() if len(fields) == 1 else np.repeat(np.transpose(parts), sizes, axis=1)
-            for parts in zip(*(field.chain for field in fields), strict=True)
-        )
-        self._seen: Observations = (
-            Uncoupled(self.projection, weights, times, self._prior)
-            if len(self.projection.index) == 1
-            else Coupled(self.projection, weights, times)
-        )
-        store = np.empty((keep or times, states, states), dtype)
-        self._filtered = [store[t % len(store)].T for t in range(times)]
-        self._segments = [Segment(0, 0, times)]
-        self._workers = workers_for(states) if times * states**3 > PARALLEL_FROM else 1
-        if self._workers > 1 and keep is None and weights.min() >= 0:
-            slowest = np.abs([field.chain.transition for field in fields]).max(axis=0)
-            self._segments = segments(slowest, 1e-6 if self.rough else 1e-12, self._workers)
-        in_parallel(self._filter, self._segments, self._workers)
-        if self._seen.negative or not np.isfinite(self.logdet()):
+        self._workers = spare_workers(states) if times * states**3 > PARALLEL_FROM else 1
+        self._passes = self._workers if keep and weights.min() >= 0 else 1
+        kalman = None
+        if self._passes > 1 and solver.from_both_ends:
+            with suppress(CannotJoin):
+                kalman = self._filter(times // 2)
+        self._kalman = kalman or self._filter(None, keep)
+        if self._kalman.seen.negative or not np.isfinite(self.logdet()):
             raise np.linalg.LinAlgError("the posterior precision is not positive definite")
 
-    def _filter(self, segment: Segment) -> None:
-        predicted, spare = (np.empty_like(self._prior, order="F") for _ in range(2))
-        last = self._prior
-        for t in range(segment.begin, segment.stop):
-            np.multiply(self._prior, self._innovation[t], out=predicted)
-            if t:
-                _accumulate(predicted, self._carry(t), last)
-            last = self._filtered[t] if t >= segment.first else spare
-            self._seen.update(t, predicted, last, t >= segment.first)
-
-    def _carry(self, t: int) -> Any:
-        phi = self._transition[t]
-        return phi * phi if isinstance(phi, float) else np.outer(phi, phi).T
+    def _filter(self, middle: int | None, keep: bool = True) -> Kalman:
+        seen = (
+            Uncoupled(self.projection, self.weights, self._times, self._prior)
+            if len(self.projection.index) == 1
+            else Coupled(self.projection, self.weights, self._times)
+        )
+        chains, sizes = zip(*((f.chain, f.grid.section) for f in self.fields), strict=True)
+        return Kalman(Route(chains, sizes, middle), self._prior, seen, self._passes, keep)
 
     def logdet(self) -> float:
-        return self._seen.logdet()
+        return self._kalman.logdet
 
     def solve(self, block: Array, stopping: Stopping = PLAIN) -> Array:
         if len(block) < COLUMNS_PER_THREAD:
             b = self.projection.scatter(block).T.astype(self.dtype, "C")
-            return self.projection.gather(self.solve_states(b).T.astype(float, "C"))
-        matrix = self.projection.matrix.astype(self.dtype, copy=False)
-        return transposed(matrix @ self.solve_states(matrix.T @ transposed(block, self.dtype)))
+            self._solve(b, x := np.empty_like(b))
+            return self.projection.gather(x.T.astype(float, "C"))
+        matrix, result = (
+            self.projection.matrix.astype(self.dtype, copy=False),
+            np.empty(block.shape),
+        )
 
-    def solve_states(self, b: Array) -> Array:
-        """The same on the states at all times, with one vector in each column."""
-        x, width = np.empty_like(b), b.shape[1]
-        count = max(min(self._workers, width // COLUMNS_PER_THREAD), 1)
-        parts = [slice(width * k // count, width * (k + 1) // count) for k in range(count)]
-        by_time = [own.reshape(self._times, self._states, width) for own in (b, x)]
-        in_parallel(lambda part: self._solve(*(own[..., part] for own in by_time)), parts, count)
-        return x
+        def fill(part: slice) -> None:
+            b = matrix.T @ transposed(block[part], self.dtype)
+            self._solve(b, x := np.empty_like(b))
+            result[part] = transposed(matrix @ x)
+
+        in_parallel(fill, column_parts(len(block), matrix.shape[1], self._workers), self._workers)
+        return result
 
     def _solve(self, b: Array, x: Array) -> None:
-        weigh, dot = self._seen.weigh, product_for(self._states)
-        links = (phi if isinstance(phi, float) else phi[:, None] for phi in self._transition)
-        steps = list(zip(range(self._times), links, self._filtered, b, x, strict=True))
-        carried = np.zeros_like(b[0])
-        for t, phi, filtered, b_t, x_t in steps:
-            carried = phi * carried
-            carried = np.add(carried, dot(filtered.T, b_t - weigh(t, carried)), x_t)
-        carried = np.zeros_like(b[0])
-        for t, phi, filtered, b_t, x_t in reversed(steps):
-            x_t += dot(filtered.T, carried)
-            carried += b_t - weigh(t, x_t)
-            carried *= phi
+        """The same on the states at all times, with one vector in each column."""
+        self._kalman.solve(*(own.reshape(self._times, self._states, b.shape[1]) for own in (b, x)))
 
     def unexplained(self, columns: Columns) -> Unexplained:
-        return OnStates(self, self.projection, self.solve_states, self.dtype, columns)
-
-    def _backward(self, segment: Segment) -> Iterator[tuple[int, Array]]:
-        """Each time's diagonal block of G on the states, last first. It is then overwritten."""
-        later = None
-        for step in range(segment.begin, segment.stop):
-            t, own = self._times - 1 - step, step >= segment.first
-            later = self._seen.smooth(t, self._filtered[t], later, own)
-            if own:
-                yield t, later
-            later *= self._carry(t)
+        return OnStates(self, self.projection, self._solve, self.dtype, columns, self._workers)
 
     def sweep(self, parameters: int) -> Sweep:
-        by_transition, by_innovation = np.zeros((2, len(self.fields), self._times))
-        transitions = [field.chain.transition.tolist() for field in self.fields]
-        spans = list(enumerate(self._spans))
-
-        def smooth(segment: Segment) -> Array:
-            by_prior = np.zeros_like(self._prior)
-            for t, block in self._backward(segment):
-                _accumulate(by_prior, self._innovation[t], block)
-                for k, own in spans:
-                    by_innovation[k, t] = _inner(block[own, own], self._prior[own, own])
-                    for j, other in spans if t else ():
-                        shared = _inner(block[own, other], self._filtered[t - 1][own, other])
-                        by_transition[k, t] += 2 * transitions[j][t] * shared
-            return by_prior
-
-        by_prior = reduce(np.add, in_parallel(smooth, self._segments, self._workers))
-        gradient = np.zeros(parameters)
-        for (k, own), field in zip(spans, self.fields, strict=True):
-            field.add_markov_gradient(
-                gradient, by_prior[own, own], by_transition[k], by_innovation[k]
-            )
-        return Sweep(self._seen.variances(), gradient)
+        kalman, gradient = self._kalman, np.zeros(parameters)
+        ends = accumulate((field.grid.section for field in self.fields), initial=0)
+        spans = [slice(*pair) for pair in pairwise(ends)]
+        by_prior, *by_chain = kalman.gradients(spans)
+        for k, (own, field) in enumerate(zip(spans, self.fields, strict=True)):
+            by_own = kalman.route.unfolded(k, Chain(*(part[k] for part in by_chain)))
+            field.add_markov_gradient(gradient, by_prior[own, own], *by_own)
+        return Sweep(kalman.seen.variances(), gradient)
 
     def variance_at(self, targets: Sequence[Target]) -> Array:
+        if (kalman := self._kalman).route.middle is not None:  # new rows are filtered forward
+            kalman = self._kalman = self._filter(None)
         reads = [_Reading(*pair) for pair in zip(self.fields, targets, strict=True)]
         variance = np.sum([read.unexplained for read in reads], axis=0)
         groups = grouped(reads[0].left + 1, self._times + 1)
@@ -228,14 +175,14 @@ class MarkovPosterior(Posterior):
                 )
                 y = matmul(c * fresh, self._prior) if fresh.any() else np.zeros_like(c)
                 if t:
-                    y += matmul(c * back, self._filtered[t - 1]) * back
+                    y += matmul(c * back, kalman.filtered[t - 1]) * back
                 variance[rows] += np.einsum("ij,ij->i", c, y)
                 if block is not None:
                     y *= ahead
                     variance[rows] -= np.einsum("ij,ij->i", matmul(y, block), y)
 
         settle(self._times, None)
-        for t, block in self._backward(Segment(0, 0, self._times)):
+        for t, block in kalman.backward(0, Segment(0, 0, self._times)):
             settle(t, block)
             if t <= first:
                 break

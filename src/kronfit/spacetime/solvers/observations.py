@@ -7,8 +7,9 @@ import numpy as np
 from scipy import sparse
 
 from kronfit.arrays import Array
-from kronfit.linalg.blas import eigh, matmul, product_for, routine
+from kronfit.linalg.blas import eigh, matmul, product_for
 from kronfit.linalg.symmetric import cholesky, invert, invert_factored, invert_indefinite
+from kronfit.linalg.unlocked import call
 from kronfit.spacetime.fields.grid import Grid, Projection
 from kronfit.spacetime.fields.targets import grouped
 from kronfit.spacetime.solvers.base import filtered_diagonal, noise_of
@@ -34,6 +35,7 @@ class Observations(ABC):
 
     #: After all the updates, the number of negative eigenvalues of K^-1 + W.
     negative = 0
+    times: int
 
     @abstractmethod
     def update(self, t: int, predicted: Array, out: Array, record: bool) -> None:
@@ -63,7 +65,11 @@ class Uncoupled(Observations):
     """Each row sees one state, so an update is one inverse: F = N - N (P + N)^-1 N."""
 
     def __init__(self, projection: Projection, weights: Array, times: int, prior: Array) -> None:
-        self._squared, self._product = projection.squared, product_for(len(prior))
+        self.times, self._squared, self._product = (
+            times,
+            projection.squared,
+            product_for(len(prior)),
+        )
         self._weights = self._squared.scatter(weights[None]).reshape(times, -1).astype(prior.dtype)
         self._noise = noise_of(self._weights, float(prior.diagonal().max()))
         self._columns = list(self._weights[..., None])
@@ -147,7 +153,7 @@ class Coupled(Observations):
 
     def __init__(self, projection: Projection, weights: Array, times: int) -> None:
         self._states = n = projection.size // times
-        self._projection, self._signed = projection, bool((weights < 0).any())
+        self.times, self._projection, self._signed = times, projection, bool((weights < 0).any())
         omega = sparse.csr_array(projection.matrix.T @ (projection.matrix * weights[:, None]))
         parts = [omega[t * n : (t + 1) * n, t * n : (t + 1) * n] for t in range(times)]
         self._omega = [part.toarray() for part in parts] if n <= 150 else parts
@@ -160,8 +166,8 @@ class Coupled(Observations):
     def update(self, t: int, predicted: Array, out: Array, record: bool) -> None:
         system = self._omega[t] @ predicted.T
         system.reshape(-1)[:: self._states + 1] += 1
-        lu, _, solved, info = routine("gesv")(system.T, predicted, overwrite_a=1)
-        if info:
+        n, lu, solved = self._states, np.asfortranarray(system.T), predicted.copy("F")
+        if call("gesv", lu.dtype, n, n, lu, np.empty(n, np.int64), solved):
             raise np.linalg.LinAlgError("the posterior precision is singular")
         if record:
             self._logdets[t] = np.log(np.abs(lu.diagonal())).sum()

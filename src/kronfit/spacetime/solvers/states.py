@@ -1,19 +1,32 @@
 """Further columns on top of the Markov solver, worked on its states and not on the data's rows."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from kronfit.arrays import Array
+from kronfit.kernels.base import Chain
 from kronfit.linalg.blas import inner, matmul, summed_gram, transposed
+from kronfit.linalg.cores import in_parallel
 from kronfit.linalg.recursion import recur
-from kronfit.spacetime.fields.grid import Field, Projection
+from kronfit.spacetime.fields.grid import Projection
 from kronfit.spacetime.solvers.base import Columns, Posterior, Sweep, Unexplained
+
+FEWEST_COLUMNS, PART = 96, 1 << 20  # a part has at least so many columns, or else entries
+COLUMNS_PER_THREAD = 8
+
+
+def column_parts(width: int, states: int, workers: int) -> list[slice]:
+    """Narrow enough that their arrays are reused, and as many for each worker."""
+    workers = max(min(workers, width // COLUMNS_PER_THREAD), 1)
+    count = workers * max(round(width / max(FEWEST_COLUMNS, PART / states) / workers), 1)
+    return [slice(width * k // count, width * (k + 1) // count) for k in range(count)]
 
 
 class OnStates(Unexplained):
-    """J = Z - A x, where A is the `projection`, and `solve` gives x from A'W Z.
+    """J = Z - A x, where A is the `projection`, and `solve` writes x from A'W Z.
 
     Here each vector is a column, so that a row of the data or a state is contiguous.
     """
@@ -22,55 +35,71 @@ class OnStates(Unexplained):
         self,
         base: Posterior,
         projection: Projection,
-        solve: Callable[[Array], Array],
+        solve: Callable[[Array, Array], None],
         dtype: Any,
         columns: Columns,
+        workers: int,
     ) -> None:
         self._fields, self._projection, self._dtype = base.fields, projection, dtype
         self._columns, self._map = (m.astype(dtype) for m in (columns.matrix, projection.matrix))
-        self._weights = base.weights.astype(dtype)[:, None]
-        weighted = self._columns.copy()
-        weighted.data *= np.repeat(self._weights, np.diff(weighted.indptr))
-        self._x = solve((self._map.T @ weighted).toarray("C"))
-        self.information = (weighted.T @ self._on_rows(self._x)).astype(float)
+        self._weights, self._workers = base.weights.astype(dtype)[:, None], workers
+        weighted = columns.matrix.copy()
+        weighted.data *= np.repeat(base.weights, np.diff(weighted.indptr))
+        b = projection.matrix.T @ weighted
+        self._x = np.empty(b.shape, dtype)
 
-    def _on_rows(self, x: Array, block: Array | None = None) -> Array:
-        """J times the columns of `block`, or J itself, given x times the same."""
-        moved = self._columns.toarray() if block is None else self._columns @ block
+        def explained(part: slice) -> Array:
+            solve(b[:, part].astype(dtype).toarray("C"), self._x[:, part])
+            return b.T @ self._x[:, part].astype(float)
+
+        parts = in_parallel(explained, column_parts(b.shape[1], b.shape[0], workers), workers)
+        self.information = (weighted.T @ columns.matrix).toarray() - np.hstack(parts)
+
+    def _on_rows(self, block: Array) -> tuple[Array, Array]:
+        """x c and J c, as columns, for each vector c. Zeros at the end of them all cost nothing."""
+        used = 1 + np.flatnonzero(block.any(axis=0)).max(initial=0)
+        block = block.T.astype(self._dtype, "C")
+        x, moved = matmul(self._x[:, :used], block[:used]), self._columns @ block
         moved -= self._map @ x
-        return moved
+        return x, moved
 
     def project(self, block: Array) -> Array:
         states = self._projection.scatter(block).astype(self._dtype, copy=False)
         return block @ self._columns - matmul(states, self._x)
 
     def expand(self, block: Array) -> Array:
-        block = block.astype(self._dtype, copy=False)
-        return transposed(self._on_rows(matmul(self._x, block.T), block.T))
+        return transposed(self._on_rows(block)[1])
 
     def sweep(self, block: Array, parameters: int) -> Sweep:
-        block = block.T.astype(self._dtype, "C")
-        x, gradient, start = matmul(self._x, block), np.zeros(parameters), 0
-        moved = self._on_rows(x, block)
-        squares = np.einsum("ij,ij->i", moved, moved).astype(float)
+        parts = [block[part] for part in column_parts(len(block), len(self._x), self._workers)]
+        found = zip(*in_parallel(self._sums, parts, self._workers), strict=True)
+        (squares, *sums), gradient = (reduce(np.add, own) for own in found), np.zeros(parameters)
+        for k, field in enumerate(self._fields):
+            field.add_markov_gradient(gradient, *sums[3 * k : 3 * k + 3])
+        return Sweep(squares, gradient)
+
+    def _sums(self, block: Array) -> list[Array]:
+        """The squares on the rows, and then each field's `_quadratics`."""
+        (x, moved), start = self._on_rows(block), 0
+        sums = [np.einsum("ij,ij->i", moved, moved).astype(float)]
         moved *= self._weights
-        shape = self._fields[0].grid.times, -1, block.shape[1]
+        shape = self._fields[0].grid.times, -1, len(block)
         x, b = x.reshape(shape), (self._map.T @ moved).reshape(shape)
         for field in self._fields:
             own = slice(start, start := start + field.grid.section)
-            _add_quadratics(field, b[:, own], x[:, own], gradient)
-        return Sweep(squares, gradient)
+            sums += _quadratics(field.chain, b[:, own], x[:, own])
+        return sums
 
 
-def _add_quadratics(field: Field, b: Array, x: Array, gradient: Array) -> None:
-    """b' dK b, given x = K b. Both are (times, section, vectors), and b is overwritten.
+def _quadratics(chain: Chain, b: Array, x: Array) -> tuple[Array, Array, Array]:
+    """The gradient of b'K b in the section's covariance, the transitions and the innovations, given
+    x = K b. Both are (times, section, vectors), and b is overwritten.
 
-    With r[t] = b[t] + transition[t + 1] r[t + 1], it is the sum of r[t]' d(innovation K) r[t] and
-    of 2 d(transition) r[t]' x[t - 1], where K is now the section's covariance.
+    With r[t] = b[t] + transition[t + 1] r[t + 1], b' dK b is the sum of r[t]' d(innovation K) r[t]
+    and of 2 d(transition) r[t]' x[t - 1], where K is now the section's covariance.
     """
-    (phi, q), times = field.chain, len(b)
+    (phi, q), times = chain, len(b)
     r = recur(phi[:, None].astype(b.dtype), b.reshape(1, times, -1), backward=True)[0]
     flat = x.reshape(times, -1)
     now, before = np.array([*map(inner, r, flat)]), np.array([0.0, *map(inner, r[1:], flat)])
-    by_section = summed_gram(r.reshape(b.shape), q)
-    field.add_markov_gradient(gradient, by_section, 2 * before, (now - phi * before) / q)
+    return summed_gram(r.reshape(b.shape), q), 2 * before, (now - phi * before) / q
