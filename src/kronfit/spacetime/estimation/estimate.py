@@ -31,7 +31,7 @@ def estimate(
     if loose := to_restrain(model, optimum, errors):
         names = [*model.options.restrained, *map(model.parameters.name, loose)]
         with suppress(ConvergenceError):
-            return estimate(_restated(model, restrained=names), lambda _: None, errors)
+            return estimate(_restated(model, restrained=names), start, errors)
     if errors and (axes := _at_zero(model, optimum)):
         other = _restated(model, alternating=[*model.options.alternating, *axes.values()])
         with suppress(ConvergenceError):

@@ -162,9 +162,8 @@ def higher_peak(model: Model, best: Optimum, x: Array, report: Progress) -> Opti
     reach = SAME_PEAK * np.where(best.undetermined, 1.0, np.minimum(best.errors, 1.0))[own]
 
     def watch(step: Step, point: Evaluation) -> None:
-        hopeless = (
-            step.expected_gain < LEVELLED and step.value + HOPE * step.expected_gain < best.value
-        )
+        hope = step.value + HOPE * step.expected_gain
+        hopeless = step.expected_gain < LEVELLED and hope < best.value + HIGHER
         back = step.value < best.value and (np.abs(point.x[own] - best.x[own]) < reach).all()
         if hopeless or back or point.skewness > (BROKEN if best.vetted else SKEWED):
             raise _NoHigher

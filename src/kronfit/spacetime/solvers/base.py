@@ -46,7 +46,7 @@ class Columns:
     """Z, from a sparse matrix with a row for each row of the data, or from dense vectors."""
 
     def __init__(self, given: Array | sparse.csr_array) -> None:
-        self._given = given
+        self._given, self._cast = given, dict[Any, tuple[Any, Any]]()
 
     @cached_property
     def dense(self) -> Array:
@@ -58,6 +58,12 @@ class Columns:
         return (
             sparse.csr_array(self._given.T) if isinstance(self._given, np.ndarray) else self._given
         )
+
+    def cast(self, dtype: Any) -> tuple[Any, Any]:
+        """`matrix` and its transpose. They are kept, since making them outweighs a product."""
+        if dtype not in self._cast:
+            self._cast[dtype] = (matrix := self.matrix.astype(dtype, copy=False)), matrix.T
+        return self._cast[dtype]
 
     def project(self, block: Array) -> Array:
         """Z'b for each vector b."""

@@ -52,6 +52,7 @@ class Markov(Solver):
 
     def __init__(self, grids: Sequence[Grid]) -> None:
         self.grids, self.projection = grids, stacked_projection(grids)
+        self.map = Columns(self.projection.matrix)
         self.order = sum(grid.section for grid in grids)
         self.can_be_rough = len(self.projection.index) == 1 and self.order >= SINGLE_FROM
         #: Predicting then takes another pass, for which there must be room.
@@ -94,7 +95,7 @@ class MarkovPosterior(Posterior):
         keep: bool = True,
     ) -> None:
         self.fields, self.weights, self.projection = fields, weights, solver.projection
-        self.dtype, self.rough = dtype, dtype is np.float32
+        self.dtype, self.rough, self._map = dtype, dtype is np.float32, solver.map
         self._times, self._states = times, states = fields[0].grid.times, solver.order
         sections = [field.covariance(1) for field in fields]
         self._prior = (sections[0] if len(fields) == 1 else block_diag(*sections)).T.astype(
@@ -127,13 +128,10 @@ class MarkovPosterior(Posterior):
             b = self.projection.scatter(block).T.astype(self.dtype, "C")
             self._solve(b, x := np.empty_like(b))
             return self.projection.gather(x.T.astype(float, "C"))
-        matrix, result = (
-            self.projection.matrix.astype(self.dtype, copy=False),
-            np.empty(block.shape),
-        )
+        (matrix, to_states), result = self._map.cast(self.dtype), np.empty(block.shape)
 
         def fill(part: slice) -> None:
-            b = matrix.T @ transposed(block[part], self.dtype)
+            b = to_states @ transposed(block[part], self.dtype)
             self._solve(b, x := np.empty_like(b))
             result[part] = transposed(matrix @ x)
 
@@ -145,7 +143,7 @@ class MarkovPosterior(Posterior):
         self._kalman.solve(*(own.reshape(self._times, self._states, b.shape[1]) for own in (b, x)))
 
     def unexplained(self, columns: Columns) -> Unexplained:
-        return OnStates(self, self.projection, self._solve, self.dtype, columns, self._workers)
+        return OnStates(self, self._map, self._solve, self.dtype, columns, self._workers)
 
     def sweep(self, parameters: int) -> Sweep:
         kalman, gradient = self._kalman, np.zeros(parameters)

@@ -11,7 +11,6 @@ from kronfit.kernels.base import Chain
 from kronfit.linalg.blas import inner, matmul, summed_gram, transposed
 from kronfit.linalg.cores import in_parallel
 from kronfit.linalg.recursion import recur
-from kronfit.spacetime.fields.grid import Projection
 from kronfit.spacetime.solvers.base import Columns, Posterior, Sweep, Unexplained
 
 FEWEST_COLUMNS, PART = 96, 1 << 20  # a part has at least so many columns, or else entries
@@ -34,26 +33,28 @@ class OnStates(Unexplained):
     def __init__(
         self,
         base: Posterior,
-        projection: Projection,
+        projection: Columns,
         solve: Callable[[Array, Array], None],
         dtype: Any,
         columns: Columns,
         workers: int,
     ) -> None:
-        self._fields, self._projection, self._dtype = base.fields, projection, dtype
-        self._columns, self._map = (m.astype(dtype) for m in (columns.matrix, projection.matrix))
-        self._weights, self._workers = base.weights.astype(dtype)[:, None], workers
-        weighted = columns.matrix.copy()
-        weighted.data *= np.repeat(base.weights, np.diff(weighted.indptr))
-        b = projection.matrix.T @ weighted
-        self._x = np.empty(b.shape, dtype)
+        self._fields, self._dtype, self._workers = base.fields, dtype, workers
+        self._columns, self._to_columns = columns.cast(dtype)
+        self._map, self._to_states = projection.cast(dtype)
+        self._weights, width = base.weights.astype(dtype)[:, None], self._columns.shape[1]
+        self._x = np.empty((self._map.shape[1], width), dtype)
 
-        def explained(part: slice) -> Array:
-            solve(b[:, part].astype(dtype).toarray("C"), self._x[:, part])
-            return b.T @ self._x[:, part].astype(float)
+        def information(part: slice) -> Array:
+            moved = self._columns @ np.eye(width, part.stop - part.start, -part.start, dtype)
+            solve(b := self._to_states @ (moved * self._weights), x := np.empty_like(b))
+            self._x[:, part] = x
+            moved -= self._map @ x
+            moved *= self._weights
+            return self._to_columns @ moved
 
-        parts = in_parallel(explained, column_parts(b.shape[1], b.shape[0], workers), workers)
-        self.information = (weighted.T @ columns.matrix).toarray() - np.hstack(parts)
+        parts = column_parts(width, len(self._x), workers)
+        self.information = np.hstack(in_parallel(information, parts, workers), dtype=float)
 
     def _on_rows(self, block: Array) -> tuple[Array, Array]:
         """x c and J c, as columns, for each vector c. Zeros at the end of them all cost nothing."""
@@ -64,8 +65,8 @@ class OnStates(Unexplained):
         return x, moved
 
     def project(self, block: Array) -> Array:
-        states = self._projection.scatter(block).astype(self._dtype, copy=False)
-        return block @ self._columns - matmul(states, self._x)
+        columns = transposed(block, self._dtype)
+        return (self._to_columns @ columns).T - matmul((self._to_states @ columns).T, self._x)
 
     def expand(self, block: Array) -> Array:
         return transposed(self._on_rows(block)[1])
@@ -84,7 +85,7 @@ class OnStates(Unexplained):
         sums = [np.einsum("ij,ij->i", moved, moved).astype(float)]
         moved *= self._weights
         shape = self._fields[0].grid.times, -1, len(block)
-        x, b = x.reshape(shape), (self._map.T @ moved).reshape(shape)
+        x, b = x.reshape(shape), (self._to_states @ moved).reshape(shape)
         for field in self._fields:
             own = slice(start, start := start + field.grid.section)
             sums += _quadratics(field.chain, b[:, own], x[:, own])
