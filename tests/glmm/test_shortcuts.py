@@ -33,6 +33,7 @@ from kronfit.spacetime.results import lattice, predict
 from kronfit.spacetime.search.climb import TrustRegion
 from kronfit.spacetime.search.objective import EXACT
 from kronfit.spacetime.solvers import dense, explained, iterative, markov, states
+from kronfit.spacetime.solvers.modes import Modes
 from kronfit.spacetime.solvers.segments import segments
 
 FIELD = "exponential(x, y):ar1(time)"
@@ -447,3 +448,17 @@ def test_no_restarts_are_spent_on_a_fit_that_is_to_be_made_again(monkeypatch):
     fit = kf.glmm(f"r ~ z + {FIELD}", data, "binomial")
     assert fit.model.options.restrained and restarted
     assert all(model.options.restrained for model, *_ in restarted)
+
+
+def test_smoothing_a_constant_takes_a_short_way_to_the_same_answer():
+    model, rng = model_of(f"r ~ z + {FIELD}", table("poisson")), np.random.default_rng(0)
+    field = model.grids[0].at(model.parameters.natural(somewhere(model)))
+    times, sites = field.grid.shape
+    modes = Modes(field, rng.uniform(0.2, 2, times), [rng.uniform(0.5, 2, sites)])
+    weights = np.diag(modes.weights().ravel())
+    smoother = np.linalg.solve(np.linalg.inv(field.covariance()) + weights, weights)
+    y, x = rng.normal(size=(3, 1, sites)), rng.normal(size=(3, times * sites))
+    wanted = np.tile(y[:, 0], times) @ smoother.T
+    np.testing.assert_allclose(modes.smoothed(y).reshape(3, -1), wanted, atol=1e-9)
+    wanted = (x @ smoother).reshape(3, times, sites).sum(axis=1)
+    np.testing.assert_allclose(modes.smoothed_back(x, True)[:, 0], wanted, atol=1e-9)

@@ -84,15 +84,13 @@ class Adapted(Whitening):
         if len(shifted) == len(modes) - 1:
             cells = self.projections[main].squared.scatter(weights[None]).reshape(fitted.shape)
             self._actual = {np.dtype(t): cells.astype(t) for t in (float, dtype)}
-        self._product = {np.dtype(t): fitted.astype(t) for t in (float, dtype)}
         self._fitted[main] = np.zeros((1, 1))
 
     def _shift(self, cells: Sequence[Array]) -> Array | float:
         """V D y, where y is the sum of the shifted terms."""
         if not self._shifted:
             return 0.0
-        x, main = cells[self._main], self.modes[self._main]
-        return main.colour(main.whiten(self._spread(cells) * self._product[x.dtype]))
+        return self.modes[self._main].smoothed(self._spread(cells))
 
     def _spread(self, cells: Sequence[Array]) -> Array:
         return reduce(np.add, (p.gather(cells[k]) for k, p in self._shifted.items()))
@@ -124,8 +122,8 @@ class Adapted(Whitening):
         x = cells[self._main]
         before, ratio, after = self._steps[x.dtype]
         if self._shifted:
-            main = self.modes[self._main]
-            back = main.colour(main.whiten(x)) * self._product[x.dtype]
+            constant = all(spread.shape[0] == 1 for spread in self._shifted.values())
+            back = self.modes[self._main].smoothed_back(x, constant)
             for k, projection in self._shifted.items():
                 cells[k] -= projection.scatter(back)
         cells[self._main] = x = recur(after, x.reshape(-1, *ratio.shape))

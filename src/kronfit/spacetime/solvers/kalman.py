@@ -53,7 +53,7 @@ class Kalman:
         self.logdet += sum(in_parallel(lambda part: self._filter(*part), self._parts, workers))
         if route.middle is not None:
             first, second, both = (self._precisions[step] for step in route.arrivals)
-            predicted, logdet = invert(first + second - both)
+            predicted, logdet = _inverted(first + second - both)
             self.logdet += logdet
             seen.update(route.middle, predicted, self.filtered[route.middle], True)
         self.logdet += seen.logdet()
@@ -85,10 +85,7 @@ class Kalman:
         predicted = np.empty(self.prior.shape, self._joining, "F")
         self._predict(step, self.filtered[self.route.source[step] or 0], predicted)
         variances = predicted.diagonal().copy()
-        try:
-            self._precisions[step], logdet = invert(predicted)
-        except np.linalg.LinAlgError:
-            raise CannotJoin from None
+        self._precisions[step], logdet = _inverted(predicted)
         if (
             not (inflation := (variances * self._precisions[step].diagonal()).max())
             < MOST_INFLATION
@@ -182,6 +179,13 @@ class Kalman:
         passes += [self._prior_at_middle()] * bool(route.arrivals)
         by_prior = reduce(np.add, in_parallel(smooth, passes, self._workers))
         return by_prior, by_transition, by_innovation
+
+
+def _inverted(matrix: Array) -> tuple[Array, float]:
+    try:
+        return invert(matrix)
+    except np.linalg.LinAlgError:
+        raise CannotJoin from None
 
 
 def _accumulate(total: Array, scale: Any, x: Array) -> None:

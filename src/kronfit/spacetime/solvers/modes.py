@@ -6,6 +6,7 @@ lambda_j H_j^-1, where H_j = Q + lambda_j diag(d) is tridiagonal too.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -59,10 +60,10 @@ class Modes:
         """The orthogonal change of basis in the section. Blocks are (k, times, section)."""
         if x.dtype not in self._vectors:
             self._vectors[x.dtype] = [v.astype(x.dtype) for v in self._vectors[np.dtype(float)]]
-        y = x.reshape(len(x), *self.field.grid.shape)
+        y = x.reshape(len(x), -1, *self.field.grid.shape[1:])
         for axis, vectors in enumerate(self._vectors[x.dtype], 2):
             y = along(vectors.T if to_modes else vectors, y, axis)
-        return y.reshape(len(x), len(self.by_time), -1)
+        return y.reshape(len(x), -1, len(self.values))
 
     def whiten(self, cells: Array) -> Array:
         links, gain = self._steps(cells.dtype)
@@ -79,6 +80,30 @@ class Modes:
         x = self.rotate(self._series(z), False)
         x *= (1 / self._scale).astype(z.dtype)
         return x
+
+    @cached_property
+    def _steady(self) -> dict[Any, Array]:
+        """Each mode's posterior mean over time, if it is observed to be 1 throughout."""
+        links, gain = self._steps(np.dtype(float))
+        mean = self._series(recur(links, self.by_time[None, :, None] + 0 * gain) * gain)
+        return {np.dtype(t): mean.astype(t) for t in (float, np.float32)}
+
+    def smoothed(self, y: Array) -> Array:
+        """V D y. A y that is constant in time may have a single time, which halves the work."""
+        scale = self._scale.astype(y.dtype)
+        if y.shape[1] > 1:
+            return self.colour(self.whiten(y * self.weights().astype(y.dtype)))
+        x = self.rotate(self._steady[y.dtype] * self.rotate(y * scale, True), False)
+        return np.divide(x, scale, out=x)
+
+    def smoothed_back(self, x: Array, constant: bool) -> Array:
+        """The transpose, for a y that is `constant` in time or not."""
+        scale = self._scale.astype(x.dtype)
+        if not constant:
+            return self.colour(self.whiten(x)) * self.weights().astype(x.dtype)
+        modes = self.rotate(x.reshape(len(x), -1, len(scale)) / scale, True)
+        modes *= self._steady[x.dtype]
+        return self.rotate(modes.sum(axis=1), False) * scale
 
     def dual(self, z: Array) -> Array:
         """K^-1 R z, on the grid."""
