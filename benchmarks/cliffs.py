@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 import warnings
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,7 @@ from threadpoolctl import threadpool_limits
 import kronfit as kf
 
 FIELD = "exponential(x, y):ar1(time)"
+EFFECTS = f"{FIELD} + iid(site) + iid(time)"
 
 
 @cache
@@ -63,7 +64,7 @@ def pairs():
         for nu in (0.7, 1):
             matern = f"matern(x, y, nu={nu}):ar1(time)"
             yield f"`matern(nu={nu})`, {name}", fitting(data, matern), fitting(data), 1.3
-    both = fitting(counts(500, 20, effects=0.5), f"{FIELD} + iid(site) + iid(time)")
+    both = fitting(counts(500, 20, effects=0.5), EFFECTS)
     yield "site and time effects, 500 x 20", both, fitting(counts(500, 20)), 2
     data, walk = counts(100, 25), "exponential(x, y):rw1(time{})".format
     yield (
@@ -105,7 +106,7 @@ def new_sites(sites, times):
 
 
 def cores():
-    for name, data, terms in (
+    for name, data, terms, *solver in (
         ("60 x 1,500", counts(60, 1500), FIELD),
         ("140 x 400", counts(140, 400), FIELD),
         ("250 x 100", counts(250, 100), FIELD),
@@ -113,11 +114,15 @@ def cores():
         ("350 x 40", counts(350, 40), FIELD),
         ("700 x 15", counts(700, 15), FIELD),
         ("250 x 30, and a site effect", counts(250, 30, effects=0.5), f"{FIELD} + iid(site)"),
+        ("500 x 20, and site and time effects", counts(500, 20, effects=0.5), EFFECTS),
+        ("150 x 40, two fields", counts(150, 40), f"{FIELD} + matern(x, y, nu=1):iid(time)"),
         ("2,000 tows", tows(2000), FIELD),
+        ("300 x 100, iterative", counts(300, 100), FIELD, "iterative"),
     ):
+        timed = partial(fitting, data, terms, solver=solver[0] if solver else "auto")
         with threadpool_limits(1):
-            one = fitting(data, terms)
-        yield name, one, (every := fitting(data, terms)), one / every, "1.5"
+            one = timed()
+        yield name, one, (every := timed()), one / every, "1.5"
 
 
 def draws():

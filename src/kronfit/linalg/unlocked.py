@@ -47,7 +47,7 @@ def in_columns(matrix: Array) -> bool:
 def call(name: str, dtype: np.dtype[Any], *arguments: bytes | int | float | Array) -> int:
     """As in the Fortran reference, but a matrix brings its leading dimension. Returns the status.
 
-    Every matrix must be `in_columns`, and of this `dtype`.
+    Every matrix must be `in_columns`, and of this `dtype`. A vector is passed as its address.
     """
     (function, integer, reports), real = _function(name, dtype.char), _TYPES[dtype.char][1]
     passed: list[Any] = []

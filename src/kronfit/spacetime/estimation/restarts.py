@@ -33,6 +33,7 @@ BUDGET = 0.015  # the predicted seconds of one evaluation from every start; EP t
 def best_optimum(model: Model, warm: tuple[Array, Guess] | None, errors: bool) -> Optimum:
     """`warm` is an x to start from, with a guess of eta there."""
     default, method = model.working([p.start for p in model.parameters]), model.options.method
+    # Filtering from both ends beats the BLAS's threads for longer, but needs positive weights.
     order = model.solver.order / (2 if model.solver.from_both_ends and model.family.regular else 1)
     with progress("Fitting") as report, threads_for(order):
         if warm is not None:

@@ -45,10 +45,8 @@ class Kalman:
         if route.arrivals:
             logdet, inflation = self._arrive(step := route.arrivals[-1])
             self._joining = prior.dtype if inflation < INFLATION_IN_SINGLE else float
-            self.logdet, self._precisions[step] = (
-                -logdet,
-                self._precisions[step].astype(self._joining),
-            )
+            self._precisions[step] = self._precisions[step].astype(self._joining)
+            self.logdet = -logdet
         self._parts = [(k, own) for k, leg in enumerate(route.legs) for own in self._cut(leg)]
         self.logdet += sum(in_parallel(lambda part: self._filter(*part), self._parts, workers))
         if route.middle is not None:
@@ -86,10 +84,8 @@ class Kalman:
         self._predict(step, self.filtered[self.route.source[step] or 0], predicted)
         variances = predicted.diagonal().copy()
         self._precisions[step], logdet = _inverted(predicted)
-        if (
-            not (inflation := (variances * self._precisions[step].diagonal()).max())
-            < MOST_INFLATION
-        ):
+        inflation = (variances * self._precisions[step].diagonal()).max()
+        if not inflation < MOST_INFLATION:
             raise CannotJoin
         return logdet, inflation
 
