@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kronfit.linalg import symmetric
+from kronfit.linalg import cores, symmetric
 from kronfit.linalg.blas import allowed_threads, matmul, summed_gram, transposed
 from kronfit.linalg.cores import in_parallel
 
@@ -68,3 +68,10 @@ def test_workers_keep_the_order_and_the_error_state_and_pass_errors_on():
         assert in_parallel(work, [1, -1, 2], 2) == [np.inf, -np.inf, np.inf]
     with np.errstate(all="raise"), pytest.raises(FloatingPointError):
         in_parallel(work, [1, -1, 2], 2)
+
+
+def test_a_product_shared_between_cores_is_the_same(monkeypatch):
+    monkeypatch.setattr(cores, "WORTH_SHARING", 0)
+    monkeypatch.setattr(cores, "spare_workers", lambda order: 3)
+    a, b = (np.random.default_rng(0).normal(size=shape) for shape in ((8, 5), (5, 7)))
+    np.testing.assert_allclose(cores.shared_matmul(a, b), a @ b, atol=1e-12)

@@ -6,7 +6,10 @@ from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import TypeVar
 
-from kronfit.linalg.blas import allowed_threads, on_one_thread, threads_for
+import numpy as np
+
+from kronfit.arrays import Array
+from kronfit.linalg.blas import allowed_threads, matmul, on_one_thread, threads_for
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
@@ -14,6 +17,7 @@ Outcome = TypeVar("Outcome")
 #: Python's own work between the calls runs on one core at a time. So each further thread needs
 #: matrices of this much higher an order.
 ORDER_PER_THREAD = 60
+WORTH_SHARING = 1e8  # multiplications
 #: Whether other threads may be waiting for the interpreter's lock.
 in_worker = ContextVar("kronfit_worker", default=False)
 
@@ -54,3 +58,10 @@ def in_parallel(
             return [job.result() for job in pending]
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def shared_matmul(a: Array, b: Array) -> Array:
+    """`a @ b`, with its rows shared between any spare cores."""
+    workers = spare_workers(len(a)) if a.size * b.shape[1] > WORTH_SHARING else 1
+    parts = in_parallel(lambda rows: matmul(rows, b), np.array_split(a, workers), workers)
+    return parts[0] if workers == 1 else np.vstack(parts)

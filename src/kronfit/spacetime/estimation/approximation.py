@@ -22,7 +22,7 @@ from scipy.linalg import eigh
 from kronfit.arrays import Array
 from kronfit.limits import memory_budget
 from kronfit.linalg.blas import inner, matmul, weighted_gram
-from kronfit.linalg.cores import workers_for
+from kronfit.linalg.cores import shared_matmul, workers_for
 from kronfit.spacetime.estimation.conditional import Conditional
 from kronfit.spacetime.estimation.mode import SETTLED
 from kronfit.spacetime.estimation.model import Model
@@ -295,7 +295,7 @@ class Approximation(ABC):
                 np.subtract(moves[p + j], shift, out=effects[j])
         moves[:p] += model.coefficients.columns[:p]
         information = np.zeros((len(moves),) * 2)
-        information[:p, :p] = -matmul(moves[:p], forces[:p].T)
+        information[:p, :p] = -shared_matmul(moves[:p], forces[:p].T)
         information[p:, p:] = matmul(effects, forces[p:].T) / -2
         information = (information + information.T) / 2
         parameters = model.parameters
