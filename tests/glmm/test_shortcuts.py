@@ -1,5 +1,6 @@
 """Each path that only larger jobs take, against the plain one or a dense oracle."""
 
+from dataclasses import replace
 from unittest.mock import Mock
 
 import numpy as np
@@ -30,8 +31,8 @@ from kronfit.spacetime.fields import targets
 from kronfit.spacetime.posterior import sums
 from kronfit.spacetime.posterior.draws import posterior_draws
 from kronfit.spacetime.results import lattice, predict
-from kronfit.spacetime.search.climb import TrustRegion
-from kronfit.spacetime.search.objective import EXACT
+from kronfit.spacetime.search.climb import TrustRegion, climb
+from kronfit.spacetime.search.objective import EXACT, Bounds, Point
 from kronfit.spacetime.solvers import dense, explained, iterative, markov, states
 from kronfit.spacetime.solvers.modes import Modes
 from kronfit.spacetime.solvers.segments import segments
@@ -462,3 +463,18 @@ def test_smoothing_a_constant_takes_a_short_way_to_the_same_answer():
     np.testing.assert_allclose(modes.smoothed(y).reshape(3, -1), wanted, atol=1e-9)
     wanted = (x @ smoother).reshape(3, times, sites).sum(axis=1)
     np.testing.assert_allclose(modes.smoothed_back(x, True)[:, 0], wanted, atol=1e-9)
+
+
+def test_a_climb_that_gives_up_on_a_flat_ridge_ends_on_an_accurate_point():
+    def evaluate(x, near, tolerance, rough):
+        return Point(x, 0.003 * x[0], np.array([0.003]), np.array([[0.0015]]), tolerance, 0, rough)
+
+    def record(step, point):
+        steps.append(step)
+        assert len(steps) < 40
+
+    rules, steps = replace(EXACT, longest_secant=0.0, radius=1.0, slight_gain=0.01), []
+    ridge = Mock(settings=rules, p=0, settled=1e-5, evaluate=evaluate)
+    bounds = Bounds(np.array([-1e3]), np.array([1e3]), np.zeros(1))
+    point, _ = climb(ridge, evaluate(np.zeros(1), None, 0.1, True), bounds, None, record)
+    assert not point.rough and point.slack <= ridge.settled

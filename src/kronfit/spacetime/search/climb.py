@@ -86,7 +86,7 @@ def climb(
         idle, slow = idle + negligible, slow + (gain < rules.slight_gain)
         spent = idle > rules.idle_steps or (slow > rules.slight_steps and gain < rules.slight_gain)
         if may_stop and (small or (negligible and not returning) or spent):
-            step = step * small
+            step, gain = step * small, gain * small
             if accurate:
                 return point, step
         far = gain > rules.rough_until or (
