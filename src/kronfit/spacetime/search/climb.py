@@ -50,7 +50,7 @@ class TrustRegion:
         usual, radius = rules.radius, self.radius
         if share == 1:
             long = limited | (np.minimum(np.abs(step), np.abs(self.last)) > rules.longest_secant)
-            radius = np.where(limited, radius * (1 + (turn > 0)), np.minimum(2 * radius, usual))
+            radius = np.where(limited, radius * (1 + (turn > 0)), usual)
             radius = np.where(long & (turn < 0), np.abs(step) / 2, radius)
         else:
             radius = np.minimum(radius, usual) * share
