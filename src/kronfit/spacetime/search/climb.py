@@ -106,7 +106,8 @@ def climb(
             secants, hessian = [], None
         elif not (rules.noisy and found.rough != point.rough):  # or they differ by their noise too
             secant = found.x - point.x, point.gradient - found.gradient
-            secants = [*secants[-2 * len(step) :], secant]
+            kept = secants[-2 * len(step) :] if share >= rules.misled_share else []
+            secants = [*kept, secant]
         point, region = found, region.after(step, share)
 
 

@@ -23,6 +23,8 @@ class Settings:
     coefficient_radius: float = 10.0
     #: Longer steps cross too much of the surface to tell BFGS about its curvature.
     longest_secant: float = 0.8
+    #: If less than this share of a step could be taken, the earlier updates have misled it.
+    misled_share: float = 0.2
     #: Backtracking ends at this share of a step, and retreats by this one from an undefined point.
     shortest_share: float = 1e-3
     retreat: float = 0.3
