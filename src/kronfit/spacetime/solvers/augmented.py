@@ -35,6 +35,7 @@ from kronfit.spacetime.solvers.base import (
     Sweep,
     Wrapped,
     seconds,
+    with_derivatives,
 )
 
 
@@ -147,7 +148,10 @@ class SmallTerms(LowRank):
         super().__init__(base, columns)
         self.fields = [*base.fields, *small]
 
-    derivatives, quadratics = Posterior.derivatives, Posterior.quadratics
+    quadratics = Posterior.quadratics
+
+    def derivatives(self, vector: Array) -> dict[int, Array]:
+        return with_derivatives(self.base.derivatives(vector), self._small, vector)
 
     def _system(self, information: Array) -> tuple[Array, Array, Array]:
         pairs = zip(self._term_signs, self._small, strict=True)

@@ -111,12 +111,7 @@ class Posterior(ABC):
 
     def derivatives(self, vector: Array) -> dict[int, Array]:
         """dK times the vector for each parameter, by slot."""
-        found: dict[int, Array] = {}
-        for field in self.fields:
-            for slot, slope in field.derivatives(field.scatter(vector[None])).items():
-                own = field.grid.projection.gather(slope)[0]
-                found[slot] = found[slot] + own if slot in found else own
-        return found
+        return with_derivatives({}, self.fields, vector)
 
     def quadratics(self, block: Array, parameters: int) -> Array:
         """The sum of b' dK b over the vectors b, for each parameter."""
@@ -129,6 +124,17 @@ class Posterior(ABC):
 
     def unexplained(self, columns: Columns) -> "Unexplained":
         return OnRows(self, columns)
+
+
+def with_derivatives(
+    found: dict[int, Array], fields: Sequence[Any], vector: Array
+) -> dict[int, Array]:
+    """Add these fields' dK times the vector to what was `found`, by slot."""
+    for field in fields:
+        for slot, slope in field.derivatives(field.scatter(vector[None])).items():
+            own = field.grid.projection.gather(slope)[0]
+            found[slot] = found[slot] + own if slot in found else own
+    return found
 
 
 class Unexplained(ABC):
