@@ -37,8 +37,8 @@ class Kalman:
         self, route: Route, prior: Array, seen: Observations, workers: int, keep: bool = True
     ) -> None:
         self.route, self.prior, self.seen, self._workers = route, prior, seen, workers
-        store = np.empty((seen.times if keep else 1, *prior.shape), prior.dtype)
-        self.filtered = [store[t % len(store)].T for t in range(seen.times)]
+        store = np.empty((route.times if keep else 1, *prior.shape), prior.dtype)
+        self.filtered = [store[t % len(store)].T for t in range(route.times)]
         self._precisions: dict[int, Array] = {}
         self._joining: Any = float
         self.logdet = 0.0

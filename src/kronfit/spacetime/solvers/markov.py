@@ -126,21 +126,21 @@ class MarkovPosterior(Posterior):
     def solve(self, block: Array, stopping: Stopping = PLAIN) -> Array:
         if len(block) < COLUMNS_PER_THREAD:
             b = self.projection.scatter(block).T.astype(self.dtype, "C")
-            self._solve(b, x := np.empty_like(b))
-            return self.projection.gather(x.T.astype(float, "C"))
+            return self.projection.gather(self._solve(b).T.astype(float, "C"))
         (matrix, to_states), result = self._map.cast(self.dtype), np.empty(block.shape)
 
         def fill(part: slice) -> None:
             b = to_states @ transposed(block[part], self.dtype)
-            self._solve(b, x := np.empty_like(b))
-            result[part] = transposed(matrix @ x)
+            result[part] = transposed(matrix @ self._solve(b))
 
         in_parallel(fill, column_parts(len(block), matrix.shape[1], self._workers), self._workers)
         return result
 
-    def _solve(self, b: Array, x: Array) -> None:
+    def _solve(self, b: Array) -> Array:
         """The same on the states at all times, with one vector in each column."""
+        x = np.empty_like(b)
         self._kalman.solve(*(own.reshape(self._times, self._states, b.shape[1]) for own in (b, x)))
+        return x
 
     def unexplained(self, columns: Columns) -> Unexplained:
         return OnStates(self, self._map, self._solve, self.dtype, columns, self._workers)

@@ -35,7 +35,6 @@ class Observations(ABC):
 
     #: After all the updates, the number of negative eigenvalues of K^-1 + W.
     negative = 0
-    times: int
 
     @abstractmethod
     def update(self, t: int, predicted: Array, out: Array, record: bool) -> None:
@@ -65,11 +64,7 @@ class Uncoupled(Observations):
     """Each row sees one state, so an update is one inverse: F = N - N (P + N)^-1 N."""
 
     def __init__(self, projection: Projection, weights: Array, times: int, prior: Array) -> None:
-        self.times, self._squared, self._product = (
-            times,
-            projection.squared,
-            product_for(len(prior)),
-        )
+        self._squared, self._product = projection.squared, product_for(len(prior))
         self._weights = self._squared.scatter(weights[None]).reshape(times, -1).astype(prior.dtype)
         self._noise = noise_of(self._weights, float(prior.diagonal().max()))
         self._columns = list(self._weights[..., None])
@@ -153,7 +148,7 @@ class Coupled(Observations):
 
     def __init__(self, projection: Projection, weights: Array, times: int) -> None:
         self._states = n = projection.size // times
-        self.times, self._projection, self._signed = times, projection, bool((weights < 0).any())
+        self._projection, self._signed = projection, bool((weights < 0).any())
         omega = sparse.csr_array(projection.matrix.T @ (projection.matrix * weights[:, None]))
         parts = [omega[t * n : (t + 1) * n, t * n : (t + 1) * n] for t in range(times)]
         self._omega = [part.toarray() for part in parts] if n <= 150 else parts

@@ -24,6 +24,7 @@ class Route:
     def __init__(self, chains: Sequence[Chain], sizes: Sequence[int], middle: int | None) -> None:
         self._forward, self.middle, times = chains, middle, len(chains[0].transition)
         self.chains, self.legs, self.arrivals = chains, [range(times)], list[int]()
+        self.times = times
         self.source: list[int | None] = [None, *range(times - 1)]
         if middle is not None:
             self.chains = [_folded(chain, middle) for chain in chains]

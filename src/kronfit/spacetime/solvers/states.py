@@ -25,7 +25,7 @@ def column_parts(width: int, states: int, workers: int) -> list[slice]:
 
 
 class OnStates(Unexplained):
-    """J = Z - A x, where A is the `projection`, and `solve` writes x from A'W Z.
+    """J = Z - A x, where A is the `projection`, and `solve` gives x from A'W Z.
 
     Here each vector is a column, so that a row of the data or a state is contiguous.
     """
@@ -34,7 +34,7 @@ class OnStates(Unexplained):
         self,
         base: Posterior,
         projection: Columns,
-        solve: Callable[[Array, Array], None],
+        solve: Callable[[Array], Array],
         dtype: Any,
         columns: Columns,
         workers: int,
@@ -47,8 +47,7 @@ class OnStates(Unexplained):
 
         def information(part: slice) -> Array:
             moved = self._columns @ np.eye(width, part.stop - part.start, -part.start, dtype)
-            solve(b := self._to_states @ (moved * self._weights), x := np.empty_like(b))
-            self._x[:, part] = x
+            self._x[:, part] = x = solve(self._to_states @ (moved * self._weights))
             moved -= self._map @ x
             moved *= self._weights
             return self._to_columns @ moved
