@@ -185,7 +185,7 @@ class Approximation(ABC):
             own, slope = self._own_curvature(problem, point)
             size = np.maximum(np.abs(weights), problem.information(point.eta)) + 1e-300
             bound = weighted_gram(tangent, slope**2 / size * np.abs(v * (1 - weights * v)) / 2)
-            block = refined(block + own, [])
+            block = refined(block + own)
             shares, directions = eigh(np.nan_to_num(bound), block)
         return block, directions.T[shares > DOUBTFUL][-MOST_DOUBTFUL:]
 

@@ -80,7 +80,7 @@ class Vetting:
         near = step.expected_gain < max(NEAR, rules.rough_until)
         near = near and not (rules.noisy and point.rough)
         if near and self._tested is None:
-            self.confirm(point, MARGIN * np.linalg.inv(refined(point.curvature, [])))
+            self.confirm(point, MARGIN * np.linalg.inv(refined(point.curvature)))
 
     def confirm(self, point: Evaluation, covariance: Array) -> None:
         model, free = self._model, len(self._model.parameters.free)

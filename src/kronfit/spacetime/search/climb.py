@@ -105,7 +105,9 @@ def climb(
         if share * longest >= rules.longest_secant:
             secants, hessian = [], None
         elif not (rules.noisy and found.rough != point.rough):  # or they differ by their noise too
-            secant = found.x - point.x, point.gradient - found.gradient
+            taken = found.x - point.x
+            midway = (point.curvature + found.curvature) / 2 if hessian is None else hessian
+            secant = taken, point.gradient - found.gradient - midway @ taken
             kept = secants[-2 * len(step) :] if share >= rules.misled_share else []
             secants = [*kept, secant]
         point, region = found, region.after(step, share)

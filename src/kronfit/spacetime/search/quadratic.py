@@ -20,13 +20,15 @@ def _positive(matrix: Array) -> Array:
     return (vectors * np.maximum(np.abs(values), 1e-10)) @ vectors.T * scale * scale[:, None]
 
 
-def refined(curvature: Array, pairs: Sequence[tuple[Array, Array]]) -> Array:
-    """Positive definite, and updated by BFGS with each (step, fall of the gradient)."""
-    curvature = _positive(curvature)
-    for s, y in pairs:
+def refined(given: Array, secants: Sequence[tuple[Array, Array]] = ()) -> Array:
+    """Positive definite, and updated by BFGS. A secant is a step, and the part of the gradient's
+    fall over it that the curvature there did not foresee (Dennis, Gay and Welsch 1981)."""
+    curvature = _positive(given)
+    for s, unforeseen in secants:
+        y = given @ s + unforeseen
         if s @ y > 1e-3 * (s @ (image := curvature @ s)):
             curvature += np.outer(y, y) / (s @ y) - np.outer(image, image) / (s @ image)
-    return _positive(curvature) if pairs else curvature
+    return _positive(curvature) if secants else curvature
 
 
 def boxed_step(curvature: Array, gradient: Array, low: Array, high: Array) -> Array:
