@@ -16,9 +16,10 @@ from kronfit.spacetime.estimation.automatic import BROKEN, SKEWED, LaplaceInDoub
 from kronfit.spacetime.estimation.ep import ExpectationPropagation
 from kronfit.spacetime.estimation.laplace import Laplace
 from kronfit.spacetime.estimation.model import Model
+from kronfit.spacetime.estimation.restraint import Ridge, RunsAway
 from kronfit.spacetime.search.maximum import Maximum, maximise
 from kronfit.spacetime.search.objective import Bounds, Stalled, Step, Undefined
-from kronfit.spacetime.search.quadratic import Peak, covariance_root, dependent
+from kronfit.spacetime.search.quadratic import Peak, covariance_root, dependent, examine, refined
 from kronfit.spacetime.solvers.choose import choose, exact_logdet
 
 COLD, WARM = 30.0, 0.1  # the first evaluation's slack, without and with a guess of eta
@@ -188,7 +189,15 @@ def _run(
     """Under "auto" it is Laplace's method, for as long as that is as good as the other."""
     objective, trace = approximation(model, method, model.options.reml), list[Step]()
     bounds, vetting = _bounds(objective), Vetting(model, objective.settings)
+    ridge = Ridge(model) if errors or watch else None  # or else the estimates are final
     watch = vetting.watch if method == "auto" else watch
+
+    def follow(step: Step, point: Evaluation) -> None:
+        if watch:
+            watch(step, point)
+        if ridge:
+            ridge.watch(point)
+
     try:
         found = maximise(
             objective,
@@ -197,8 +206,13 @@ def _run(
             errors,
             trace,
             report,
-            watch,
+            follow,
         )
+    except RunsAway as away:
+        point, loose = cast(Evaluation, away.point), np.zeros(len(x), bool)
+        loose[away.at] = True
+        peak = examine(refined(point.curvature), objective.p, loose, objective.settings)
+        return _optimum(model, objective.name, Maximum(point, 0 * x, peak), trace)
     except Stalled as stalled:
         raise failures.no_convergence(model, method, stalled, trace) from None
     if method != "auto":

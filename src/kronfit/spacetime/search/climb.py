@@ -124,10 +124,11 @@ def backtrack(
         with suppress(Undefined):
             trial = objective.evaluate(point.x + share * step, point, tolerance, rough)
             rise, slope = trial.value - point.value, share * (step @ point.gradient)
-            if rules.noisy and abs(rise) < 4 * point.error + 1:  # the gradients are less noisy
+            unlike = trial.rough != point.rough
+            if (rules.noisy or unlike) and abs(rise) < 4 * point.error + 1:  # slopes are surer
                 rise = (slope + share * (step @ trial.gradient)) / 2
             slack = point.slack + trial.slack + 1e-8 + 1e-11 * abs(point.value)
-            incomparable = rules.noisy and trial.rough != point.rough
+            incomparable = rules.noisy and unlike
             if rise > rules.sufficient_rise * slope - slack or incomparable or not step.any():
                 return trial, share
             shrink = float(np.clip(slope / (2 * (slope - rise)), 0.1, 0.5))  # to a parabola's top

@@ -76,9 +76,10 @@ def maximise(
         step = peak.covariance @ point.gradient
         unseen = rules.noise * np.sqrt(peak.covariance.diagonal())
         gain, longest = step @ point.gradient / 2, (np.abs(step) - unseen)[p:].max(initial=0)
-        if gain < rules.negligible_gain or (
-            gain < rules.newton_gain and longest < rules.newton_step
-        ):
+        near = gain < rules.newton_gain and longest < rules.newton_step
+        along_ridge = np.abs(point.gradient - hessian @ step)[outward == 0].max(initial=0)
+        level = rules.noisy or along_ridge < rules.slight_gain
+        if level and (near or gain < rules.negligible_gain):
             return Maximum(point, inside(step), peak)
         if attempt and gain < rules.slight_gain:
             return Maximum(point, 0 * step, peak)
