@@ -10,6 +10,7 @@ from scipy import special, stats
 
 import kronfit as kf
 from kronfit.kernels import Parameter, Positive
+from kronfit.spacetime.estimation import estimate, neighbours, ridge
 
 DATA = survey().assign(k=lambda d: np.array(list("abc"))[d.site % 3], size=10)
 
@@ -289,26 +290,60 @@ def test_a_second_peak_is_found():
         )
 
 
-def test_a_variance_that_binary_data_cannot_tell_from_noise_is_restrained(tmp_path):
+def presences_that_look_like_noise():
     rng = np.random.default_rng(1)
     data = pd.DataFrame({"t": range(300), "z": rng.normal(size=300)})
     data["r"] = (data.z + rng.uniform(-1, 1, size=300) > 0) * 1
-    model = {"formula": "r ~ z + ar1(t)", "data": data, "family": "binomial", "fixed": {"rho": 0.1}}
+    return {"formula": "r ~ z + ar1(t)", "data": data, "family": "binomial", "fixed": {"rho": 0.1}}
+
+
+def test_a_variance_that_binary_data_cannot_tell_from_noise_is_restrained(tmp_path):
+    model = presences_that_look_like_noise()
     free, guided = kf.glmm(**model), kf.glmm(**model, priors={"variance": (4, 0.05)})
     assert guided.params.estimate[0] < 2 and not failing(guided)
     assert free.params.estimate[0] == pytest.approx(guided.params.estimate[0], rel=0.02)
     assert failing(free) == ["curvature"] and "5% of being above 4" in str(free.check())
     free.save(tmp_path / "fit.kfit")
     assert kf.load(tmp_path / "fit.kfit").summary() == free.summary()
-    assert len(kf.compare(free, kf.glmm("r ~ z", data, "binomial"))) == 2
+    assert len(kf.compare(free, kf.glmm("r ~ z", model["data"], "binomial"))) == 2
     loose = kf.glmm(**model, priors={"variance": (100, 0.5)})
     assert loose.params.estimate[0] > 10 and loose.loglik < free.loglik + 2
 
 
+def test_under_reml_a_variance_whose_likelihood_rises_for_ever_is_restrained():
+    model = presences_that_look_like_noise() | {"reml": True}
+    free, guided = kf.glmm(**model), kf.glmm(**model, priors={"variance": (4, 0.05)})
+    assert free.model.options.restrained
+    np.testing.assert_allclose(free.coef, guided.coef, rtol=0.02)
+
+
+def test_a_search_ends_early_on_the_ridge_for_the_same_answer(monkeypatch):
+    def fit():
+        reached, watch = [], ridge.Ridge.watch
+        with monkeypatch.context() as patch:
+            patch.setattr(ridge.Ridge, "watch", lambda *a: reached.append(a) or watch(*a))
+            return kf.glmm(**presences_that_look_like_noise()).coef, len(reached)
+
+    early, fewer = fit()
+    monkeypatch.setattr(ridge, "SLIGHT", -np.inf)
+    late, more = fit()
+    assert fewer < more - 10
+    np.testing.assert_allclose(early, late)
+
+
+def test_a_variance_that_ran_away_is_no_answer_if_the_fit_with_a_prior_fails(monkeypatch):
+    def optimum_of(model, *rest):
+        if model.options.restrained:
+            raise kf.ConvergenceError("with a prior")
+        return neighbours.optimum_of(model, *rest)
+
+    monkeypatch.setattr(estimate, "optimum_of", optimum_of)
+    with pytest.raises(kf.ConvergenceError, match="with a prior"):
+        kf.glmm(**presences_that_look_like_noise())
+
+
 def test_restraint_does_not_depend_on_a_covariates_unit():
-    rng = np.random.default_rng(1)
-    data = pd.DataFrame({"t": range(300), "z": rng.normal(size=300)})
-    data["r"] = (data.z + rng.uniform(-1, 1, size=300) > 0) * 1
+    data = presences_that_look_like_noise()["data"]
     fits = [
         kf.glmm("r ~ z + u:ar1(t, rho=0.1)", data.assign(u=unit), "binomial") for unit in (1e-3, 50)
     ]

@@ -1,10 +1,13 @@
 """The search, on objectives that are not likelihoods of a GLMM."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.optimize import rosen, rosen_der, rosen_hess
 
 from kronfit.progress import Progress
+from kronfit.spacetime.search.climb import backtrack
 from kronfit.spacetime.search.maximum import maximise
 from kronfit.spacetime.search.objective import EXACT, Bounds, Gradient, Point, Stalled, Undefined
 
@@ -62,3 +65,31 @@ def test_a_bound_is_an_answer_only_where_the_objective_has_levelled_out():
     with pytest.raises(Stalled) as caught:
         Plain(lambda x: x[0], np.ones_like).top(0.0)
     assert caught.value.bound == 0
+
+
+def test_a_curvature_that_is_right_is_left_nearly_alone():
+    class Newton(Plain):
+        def evaluate(self, x, *rest):
+            visited.append(x[0])
+            return replace(super().evaluate(x), curvature=np.diag(np.exp(x)))
+
+    visited = []
+    Newton(lambda x: x[0] - np.exp(x[0]), lambda x: 1 - np.exp(x)).top(0.7)
+    before, after = np.array(visited[:2]), visited[1:3]
+    np.testing.assert_allclose(after, before + np.expm1(-before), atol=0.01)
+
+
+def test_a_search_goes_on_along_a_ridge_that_is_straight_but_still_rises():
+    objective = Plain(
+        lambda x: 0.01 * x[0] - max(x[0] - 1, 0) ** 2,
+        lambda x: 0.01 - 2 * np.maximum(x - 1, 0),
+    )
+    objective.settings = replace(EXACT, slight_steps=3)
+    assert objective.top(0.0)[0] == pytest.approx(1, abs=0.2)
+
+
+def test_a_rough_value_that_is_too_high_does_not_hold_back_an_accurate_step():
+    objective = Plain(lambda x: -(x[0] ** 2), lambda x: -2 * x)
+    rough = replace(objective.evaluate(np.array([0.02])), value=0.01, rough=True)
+    found, share = backtrack(objective, rough, -rough.x, 4e-4, False)
+    assert share == 1 and found.x == 0

@@ -255,8 +255,10 @@ class Factor:
 
 
 def symmetric_lu(matrix: Any) -> Any:
-    """Of a sparse symmetric matrix, with its pivots on the diagonal."""
-    return splu(matrix.tocsc(), "MMD_AT_PLUS_A", 0.0)
+    """Of a sparse symmetric matrix, with its pivots on the diagonal. A map's supernodes are small,
+    and merging them as if it were unsymmetric takes far longer."""
+    options = {"SymmetricMode": True}
+    return splu(matrix.tocsc(), "MMD_AT_PLUS_A", 0.0, relax=1, panel_size=2, options=options)
 
 
 def _keys(points: Array) -> list[tuple[float, ...]]:

@@ -30,8 +30,11 @@ def estimate(
         return estimate(_restated(model, fixed={**model.options.fixed, **held}), start, errors)
     if loose := to_restrain(model, optimum, errors):
         names = [*model.options.restrained, *map(model.parameters.name, loose)]
-        with suppress(ConvergenceError):
+        try:
             return estimate(_restated(model, restrained=names), start, errors)
+        except ConvergenceError:
+            if optimum.undetermined[model.parameters.positions(loose)].any():  # it is no peak
+                raise
     if errors and (axes := _at_zero(model, optimum)):
         other = _restated(model, alternating=[*model.options.alternating, *axes.values()])
         with suppress(ConvergenceError):

@@ -16,7 +16,7 @@ from kronfit.spacetime.estimation.automatic import BROKEN, SKEWED, LaplaceInDoub
 from kronfit.spacetime.estimation.ep import ExpectationPropagation
 from kronfit.spacetime.estimation.laplace import Laplace
 from kronfit.spacetime.estimation.model import Model
-from kronfit.spacetime.estimation.restraint import Ridge, RunsAway
+from kronfit.spacetime.estimation.ridge import Ridge, RunsAway
 from kronfit.spacetime.search.maximum import Maximum, maximise
 from kronfit.spacetime.search.objective import Bounds, Stalled, Step, Undefined
 from kronfit.spacetime.search.quadratic import Peak, covariance_root, dependent, examine, refined
@@ -186,10 +186,14 @@ def _run(
     report: Progress,
     watch: Callable[[Step, Evaluation], None] | None = None,
 ) -> Optimum:
-    """Under "auto" it is Laplace's method, for as long as that is as good as the other."""
+    """Under "auto" it is Laplace's method, for as long as that is as good as the other.
+
+    A search ends early where a variance runs away, if a fit with a prior or a further search will
+    take its place.
+    """
     objective, trace = approximation(model, method, model.options.reml), list[Step]()
     bounds, vetting = _bounds(objective), Vetting(model, objective.settings)
-    ridge = Ridge(model) if errors or watch else None  # or else the estimates are final
+    ridge = Ridge(model) if (errors or watch) and model.options.method != "laplace" else None
     watch = vetting.watch if method == "auto" else watch
 
     def follow(step: Step, point: Evaluation) -> None:
@@ -209,7 +213,7 @@ def _run(
             follow,
         )
     except RunsAway as away:
-        point, loose = cast(Evaluation, away.point), np.zeros(len(x), bool)
+        point, loose = away.point, np.zeros(len(x), bool)
         loose[away.at] = True
         peak = examine(refined(point.curvature), objective.p, loose, objective.settings)
         return _optimum(model, objective.name, Maximum(point, 0 * x, peak), trace)
