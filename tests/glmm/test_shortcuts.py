@@ -478,3 +478,25 @@ def test_a_climb_that_gives_up_on_a_flat_ridge_ends_on_an_accurate_point():
     bounds = Bounds(np.array([-1e3]), np.array([1e3]), np.zeros(1))
     point, _ = climb(ridge, evaluate(np.zeros(1), None, 0.1, True), bounds, None, record)
     assert not point.rough and point.slack <= ridge.settled
+
+
+@pytest.mark.parametrize("method", ["laplace", "ep"])
+def test_keeping_many_coefficients_tangents_gives_the_same_fit(monkeypatch, method):
+    def fit():
+        drifts.clear()
+        return kf.glmm(f"r ~ z + C(time) + {FIELD}", data, "poisson", method=method, **solver)
+
+    def evaluate(*arguments):
+        drifts.append((point := plain(*arguments)).drift)
+        return point
+
+    data, solver = survey(sites=60, times=35, rho=0.5), {"solver": "markov"}
+    drifts, plain = [], approximation.Approximation.evaluate
+    monkeypatch.setattr(approximation.Approximation, "evaluate", evaluate)
+    quick = fit()
+    assert 0 < max(drifts) < approximation.SHORT
+    monkeypatch.setattr(approximation, "MANY", 1000)
+    fresh = fit()
+    assert not any(drifts)
+    np.testing.assert_allclose(quick.coef.estimate, fresh.coef.estimate, atol=1e-3)
+    np.testing.assert_allclose(quick.coef.se, fresh.coef.se, rtol=5e-3)

@@ -13,7 +13,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -38,6 +38,8 @@ COSTLY = 3e7  # the work of a pass from which differences are tried in single pr
 #: The bound on the error of the coefficients' curvature, as a share of it, past which a direction
 #: is differenced; and the most directions that are. The error is usually a tenth of its bound.
 DOUBTFUL, MOST_DOUBTFUL = 0.08, 3
+#: From so many coefficients, a rough evaluation keeps their tangents over a path this short.
+MANY, SHORT = 32, 0.5
 ROUNDING = 1e-6  # what a rough evaluation may do to the value, for each row
 
 
@@ -114,6 +116,8 @@ class Evaluation(Point):
     skewness: float
     #: Under REML: the coefficients, their derivative in x, and their covariance given x.
     coefficients: tuple[Array, Array, Array] | None
+    #: How far x has moved since the coefficients' tangents and curvature were computed.
+    drift: float = 0.0
 
 
 class Approximation(ABC):
@@ -149,13 +153,20 @@ class Approximation(ABC):
     def evaluate(
         self, x: Array, near: Evaluation | Guess | None, tolerance: float, rough: bool = False
     ) -> Evaluation:
+        kept, drift = None, 0.0
         if isinstance(near, Evaluation):
             limit = 3 * self.model.unit
+            drift = near.drift + float(np.linalg.norm(x - near.x))
+            kept = near if self.p >= MANY and drift < SHORT else None
             near = self._guess(x, near, np.clip(_shift(x, near), -limit, limit))
         problem = Conditional(self.model, x, self.reml, rough and self._may_be_rough)
         with defined():
             normal = self.approximate(problem, near or Guess(), tolerance)
-            return self.assess(problem, normal, len(x))
+            if kept is None or not normal.posterior.rough:
+                return self.assess(problem, normal, len(x))
+            point, own = self.assess(problem, normal, len(x) - self.p), slice(self.p)
+        point.curvature[own, own] = kept.curvature[own, own]
+        return replace(point, tangent=np.vstack([kept.tangent[own], point.tangent]), drift=drift)
 
     @abstractmethod
     def _own_curvature(self, problem: Conditional, point: Evaluation) -> tuple[Array, Array]:
@@ -192,28 +203,29 @@ class Approximation(ABC):
     def assess(
         self, problem: Conditional, normal: Normal, tangents: int, precise: bool = False
     ) -> Evaluation:
-        """`tangents` is len(x), or 0 to skip them and the curvature. If `precise`, they are good
-        enough to predict from."""
+        """With `tangents` and curvature for so many of the last coordinates: all, the parameters
+        or none. If `precise`, they are good enough to predict from."""
         model, parameters, posterior, a = (
             self.model,
             self.model.parameters,
             normal.posterior,
             normal.a,
         )
-        p, columns, weights = self.p, model.coefficients.columns[: self.p], posterior.weights
+        p, columns = self.p * (tangents == len(problem.x)), model.coefficients.columns[: self.p]
+        weights = posterior.weights
         slopes, skewed = parameters.slopes(problem.x), normal.by_centre is not None
         # What each covariance parameter does to eta while `a` stays as it is.
         direct = parameters.merged(posterior.derivatives(a))
         # Each row of `forces` is what one coordinate of x does to the score, but the last is s.
         forces = np.empty((tangents + skewed, model.n))
         if tangents:
-            np.multiply(columns, -weights, out=forces[:p])
+            np.multiply(columns[:p], -weights, out=forces[:p])
             for row, slot, slope in zip(forces[p:], parameters.free, slopes, strict=False):
                 row[:] = -weights * direct[slot] if slot in direct else normal.by_family[slot][1]
                 row *= slope
         # s enters the gradient, and the coefficients' rows their errors. The others only steer.
         accuracy = np.full(len(forces), 2e-4)
-        accuracy[: p * (tangents > 0 and not posterior.rough)] = 0.0
+        accuracy[: p * (not posterior.rough)] = 0.0
         if skewed:
             forces[-1], accuracy[-1] = normal.by_centre, 1e-5 if tangents else 1e-6
         stopping = Stopping("slopes", 1e-11 if precise else accuracy)
@@ -245,7 +257,8 @@ class Approximation(ABC):
             logdet = posterior.base.logdet()
         curvature = np.zeros((len(gradient),) * 2)
         if tangents:
-            curvature = self._information(problem, eta, forces, moves, direct, scores)
+            own = slice(-tangents, None)
+            curvature[own, own] = self._information(problem, eta, forces, moves, direct, scores)
         log_prior, by_prior, bend = parameters.log_prior(problem.x)
         if not (math.isfinite(value) and np.isfinite(gradient).all()):
             raise Undefined
@@ -284,7 +297,8 @@ class Approximation(ABC):
         A family's parameter acts like the shift of eta that would change the score as much. Its
         information is at least the sum of the squares of its `scores` by row.
         """
-        model, p, slopes = self.model, self.p, self.model.parameters.slopes(problem.x)
+        model, slopes = self.model, self.model.parameters.slopes(problem.x)
+        p = len(moves) - len(slopes)
         effects = np.empty_like(moves[p:])
         for j, slot in enumerate(model.parameters.free):
             if slot in direct:
