@@ -1,6 +1,7 @@
 """Answers that are easy to get wrong: infinite coefficients, scales, totals and leave-one-out."""
 
 import math
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from scipy import special, stats
 import kronfit as kf
 from kronfit.kernels import Parameter, Positive
 from kronfit.spacetime.estimation import estimate, neighbours, ridge
+from kronfit.spacetime.search.objective import Step
 
 DATA = survey().assign(k=lambda d: np.array(list("abc"))[d.site % 3], size=10)
 
@@ -329,6 +331,16 @@ def test_a_search_ends_early_on_the_ridge_for_the_same_answer(monkeypatch):
     late, more = fit()
     assert fewer < more - 10
     np.testing.assert_allclose(early, late)
+
+
+def test_a_step_across_a_sharp_peak_is_not_taken_for_a_ridge():
+    model = kf.glmm(**presences_that_look_like_noise(), method="laplace").model
+    below, above = (Mock(x=np.r_[0.0, 0.0, x], value=-2.0) for x in (2.0, 2.6))
+    watcher = ridge.Ridge(model)
+    for point in (below, above):
+        watcher.watch(Step(point.value, 2.0), point)
+    with pytest.raises(ridge.RunsAway):
+        watcher.watch(Step(above.value, 0.01), above)
 
 
 def test_a_variance_that_ran_away_is_no_answer_if_the_fit_with_a_prior_fails(monkeypatch):

@@ -300,3 +300,13 @@ def test_any_pattern_and_any_size_of_weight(seed, sites, times, log_weight, solv
     x = somewhere(model, seed)
     value = Laplace(model, reml=False).evaluate(x, None, 0.0).value
     assert value == pytest.approx(Oracle(model, x).value, rel=1e-7, abs=1e-6)
+
+
+@pytest.mark.parametrize("solver", ["dense", "markov", "sparse", "blocks"])
+def test_a_dispersion_of_next_to_nothing_loses_no_digits(solver):
+    data = table("gaussian").drop_duplicates(["site", "time"])
+    model = model_of("r ~ z + iid(site):ar1(time) + iid(site)", data, "gaussian", solver=solver)
+    x, objective = somewhere(model), Laplace(model, False)
+    limit, least = (objective.evaluate(np.r_[x[:-1], own], None, 0.0) for own in (-13.0, -18.0))
+    assert least.value == pytest.approx(limit.value, abs=2e-3)
+    np.testing.assert_allclose(least.gradient, limit.gradient, atol=5e-3)

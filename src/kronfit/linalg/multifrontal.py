@@ -21,7 +21,8 @@ class SparseCholesky:
 
     def __init__(self, plan: Fronts, values: Array) -> None:
         self._plan, self._values, self.logdet = plan, values, 0.0
-        #: For each front [A B; B' C], the rows [A^-1, -A^-1 B].
+        #: For each front [A B; B' C] where A = L L', the rows [L^-T, -A^-1 B]. A solve by A^-1
+        #: itself would lose twice as many digits.
         self._rows: list[Array] = []
         open_fronts: dict[int, Array] = {}
 
@@ -48,8 +49,6 @@ class SparseCholesky:
             call("trmm", dtype, b"R", b"L", b"T", b"N", b, s, 1.0, top, side)
             call("syrk", dtype, b"L", b"N", b, s, -1.0, side, 1.0, rest)
             call("trmm", dtype, b"R", b"L", b"N", b"N", b, s, -1.0, top, side)
-        call("lauum", dtype, b"L", s, top)
-        top[...] = mirror(top)
         self._rows.append(matrix[:s, :-1].copy())
 
     def solve(self, b: Array) -> Array:
@@ -63,10 +62,7 @@ class SparseCholesky:
             if len(front.boundary):
                 x[front.boundary] += moved[front.size :]
         for front, rows in reversed(steps):
-            if len(front.boundary):
-                known = np.zeros((front.width, x.shape[1]))  # so that `rows` is not copied
-                known[front.size :] = x[front.boundary]
-                x[front.own] += dot(rows, known)
+            x[front.own] = dot(rows, np.concatenate([x[front.own], x[front.boundary]]))
         return x[self._plan.rank]
 
     def _inverses(self, whole: bool) -> Iterator[tuple[int, Array]]:
@@ -76,13 +72,15 @@ class SparseCholesky:
             front, rows = fronts[k], self._rows[k]
             while path and path[-1][0] != front.parent:
                 path.pop()
-            s, inverse = front.size, rows
+            s, own = front.size, rows[:, : front.size].copy().T
+            call("lauum", own.dtype, b"L", s, own)
+            inverse = own = mirror(own).T
             if len(front.boundary):
                 later = path[-1][1].take(front.in_parent, axis=0).take(front.in_parent, axis=1)
                 across = symmetric_times(later.T, rows[:, s:])
                 short = not whole and (k == 0 or fronts[k - 1].parent != k)
                 inverse = np.empty((s if short else front.width, front.width))
-                inverse[:s, :s] = rows[:, :s] + matmul(across, rows[:, s:].T)
+                inverse[:s, :s] = own + matmul(across, rows[:, s:].T)
                 inverse[:s, s:] = across
                 if not short:
                     inverse[s:, s:] = later

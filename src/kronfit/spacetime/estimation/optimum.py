@@ -200,7 +200,7 @@ def _run(
         if watch:
             watch(step, point)
         if ridge:
-            ridge.watch(point)
+            ridge.watch(step, point)
 
     try:
         found = maximise(

@@ -10,6 +10,7 @@ import math
 from kronfit.arrays import Array
 from kronfit.spacetime.estimation.approximation import Evaluation
 from kronfit.spacetime.estimation.model import Model
+from kronfit.spacetime.search.objective import Step
 
 LOGISTIC_VARIANCE = math.pi**2 / 3
 UNBOUNDED = 0.75  # the standard error of a log variance
@@ -48,13 +49,13 @@ class Ridge:
         #: By slot, the log variance and the objective at each step where that variance was large.
         self._passed: dict[int, list[tuple[float, float]]] = {}
 
-    def watch(self, point: Evaluation) -> None:
-        parameters, at = self._model.parameters, []
+    def watch(self, step: Step, point: Evaluation) -> None:
+        parameters, at, top = self._model.parameters, [], step.value + step.expected_gain
         for slot in large_variances(self._model, point.x):
             j, passed = parameters.position[slot], self._passed.setdefault(slot, [])
             far = math.log(FAR * LOGISTIC_VARIANCE / parameters.sizes[slot])
             lower = [(x, value) for x, value in passed if x < point.x[j] - STRIDE]
-            if any(point.value < value + SLIGHT or x > far for x, value in lower):
+            if any(top < value + SLIGHT or x > far for x, value in lower):
                 at.append(j)
             passed.append((point.x[j], point.value))
         if at:

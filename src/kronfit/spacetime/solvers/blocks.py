@@ -60,42 +60,46 @@ def _between(matrix: Array, blocks: Array) -> Array:
     return matrix @ np.tensordot(matrix, blocks, 1)
 
 
-def _inverted(blocks: Array) -> tuple[Array, float]:
-    """The inverses and the sum of the log-determinants, by the sweep operator (Goodnight 1979)."""
-    logdet = 0.0
-    for j in range(len(blocks)):
-        pivot = blocks[j, j].copy()
-        if not (pivot > 0).all():
+def _posterior_roots(half: Array, systems: Array) -> tuple[Array, float]:
+    """half L^-T for each system L L', and the sum of their log-determinants."""
+    q, logdet = len(systems), 0.0
+    both = np.concatenate([systems, np.repeat(half[..., None], systems.shape[2], axis=2)])
+    for j in range(q):
+        if not (both[j, j] > 0).all():
             raise np.linalg.LinAlgError("the posterior precision is not positive definite")
-        logdet, row = logdet + float(np.log(pivot).sum()), blocks[j] / pivot
-        blocks -= blocks[:, j, None] * row
-        blocks[j] = blocks[:, j] = row
-        blocks[j, j] = -1 / pivot
-    return -blocks, logdet
+        logdet += float(np.log(both[j, j]).sum())
+        both[j:, j] /= np.sqrt(both[j, j])
+        both[j + 1 :, j + 1 :] -= both[j + 1 :, j, None] * both[j + 1 : q, j]
+    return both[q:], logdet
+
+
+def _grams(blocks: Array) -> Array:
+    return np.einsum("ikg,jkg->ijg", blocks, blocks)
 
 
 class BlocksPosterior(Posterior):
+    """It keeps square roots of the covariances, which under large weights lose far fewer digits."""
+
     def __init__(self, solver: BlockDiagonal, fields: Sequence[Field], weights: Array) -> None:
         self._solver, self.fields, self.weights = solver, fields, weights
         self._data = (weights @ solver.squares).reshape(solver.effects, solver.effects, -1)
         half = block_diag(*(root(field.covariance(1)) for field in fields))
         system = _between(half.T, self._data) + np.eye(half.shape[1])[..., None]
-        inverse, self._logdet = _inverted(system)
-        self._covariances = _between(half, inverse)
+        self._roots, self._logdet = _posterior_roots(half, system)
 
     def logdet(self) -> float:
         return self._logdet
 
     def solve(self, block: Array, stopping: Stopping = PLAIN) -> Array:
-        matrix, shape = self._solver.matrix, self._covariances.shape[1:]
+        matrix, shape = self._solver.matrix, self._data.shape[1:]
         sums = transposed(matrix.T @ transposed(block))
-        effects = np.einsum("ijg,kjg->kig", self._covariances, sums.reshape(-1, *shape))
+        white = np.einsum("jig,kjg->kig", self._roots, sums.reshape(-1, *shape))
+        effects = np.einsum("ijg,kjg->kig", self._roots, white)
         return transposed(matrix @ transposed(effects.reshape(sums.shape)))
 
     def _explained(self) -> Array:
         """Each group's block of A'G A."""
-        gain = np.einsum("ijg,jkg->ikg", self._data, self._covariances)
-        return self._data - np.einsum("ijg,jkg->ikg", gain, self._data)
+        return self._data - _grams(np.einsum("ijg,jkg->ikg", self._data, self._roots))
 
     def sweep(self, parameters: int) -> Sweep:
         gradient, start, by_prior = np.zeros(parameters), 0, self._explained().sum(axis=2)
@@ -103,7 +107,7 @@ class BlocksPosterior(Posterior):
             own = slice(start, start := start + field.grid.section)
             for slot, slope in field.matrices(1):
                 gradient[slot] += inner(by_prior[own, own], slope)
-        return Sweep(self._solver.squares @ self._covariances.ravel(), gradient)
+        return Sweep(self._solver.squares @ _grams(self._roots).ravel(), gradient)
 
     def variance_at(self, targets: Sequence[Target]) -> Array:
         pairs, parts = list(zip(self.fields, targets, strict=True)), []
