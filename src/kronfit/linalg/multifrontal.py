@@ -9,7 +9,7 @@ from scipy import sparse
 from kronfit.arrays import Array
 from kronfit.linalg.blas import CACHED, matmul, product_for
 from kronfit.linalg.fronts import Front, Fronts
-from kronfit.linalg.symmetric import invert_triangle, mirror, symmetric_times
+from kronfit.linalg.symmetric import SMALL, invert_triangle, mirror, symmetric_times
 from kronfit.linalg.unlocked import call
 
 SOLVED_AT_ONCE = 1 << 22  # entries of the inverse's columns
@@ -72,9 +72,8 @@ class SparseCholesky:
             front, rows = fronts[k], self._rows[k]
             while path and path[-1][0] != front.parent:
                 path.pop()
-            s, own = front.size, rows[:, : front.size].copy().T
-            call("lauum", own.dtype, b"L", s, own)
-            inverse = own = mirror(own).T
+            s = front.size
+            inverse = own = _times_transpose(rows[:, :s])
             if len(front.boundary):
                 later = path[-1][1].take(front.in_parent, axis=0).take(front.in_parent, axis=1)
                 across = symmetric_times(later.T, rows[:, s:])
@@ -128,6 +127,14 @@ class SparseCholesky:
                 upper = np.minimum(first, second) * (inverse.shape[1] - 1) + first + second
                 found[some] = np.vecdot((inverse.take(upper) @ v[..., None])[..., 0], v)
         return found
+
+
+def _times_transpose(upper: Array) -> Array:
+    """U U' for an upper triangle. A small one is quicker as a plain product."""
+    if len(upper) <= SMALL:
+        return matmul(upper, upper.T)
+    call("lauum", upper.dtype, b"L", len(upper), lower := upper.copy().T)
+    return mirror(lower).T
 
 
 def _extend(parent: Array, front: Front, matrix: Array) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from kronfit.arrays import Array
+from kronfit.kernels.areal import Leroux
 from kronfit.kernels.base import Values
 from kronfit.kernels.basis import BasisFactor
 from kronfit.kernels.factor import Factor, symmetric_lu
@@ -18,6 +19,7 @@ from kronfit.spacetime.fields.targets import Target, prior_variance
 from kronfit.spacetime.solvers.precision import Bridge, tridiagonal
 
 MOST_DENSE = 60
+MOST_DIAGONALISED = 400  # areas, whose eigenvalues cost less than a factorisation at each step
 
 
 class Precision(NamedTuple):
@@ -83,6 +85,10 @@ class SparseAxis:
             matrix = factor.matrix + 1e-30j * factor.derivative(name) if name else factor.matrix
             sign, size = np.linalg.slogdet(matrix)
             entries, logdet = np.linalg.inv(matrix)[i, j], -size - np.log(sign)
+        elif isinstance(factor.kernel, Leroux) and factor.size <= MOST_DIAGONALISED:
+            excess, rates = factor.kernel.excess(factor.values["mix"])
+            terms = rates / (1 + excess) if name else np.log1p(excess)
+            return Precision(factor.precision(name)[i, j], -terms.sum())
         else:
             matrix = factor.precision() if self._fixed is None else self._fixed
             matrix = matrix + 1e-30j * factor.precision(name) if name else matrix
