@@ -500,3 +500,11 @@ def test_keeping_many_coefficients_tangents_gives_the_same_fit(monkeypatch, meth
     assert not any(drifts)
     np.testing.assert_allclose(quick.coef.estimate, fresh.coef.estimate, atol=1e-3)
     np.testing.assert_allclose(quick.coef.se, fresh.coef.se, rtol=5e-3)
+
+
+def test_truncated_counts_with_large_group_effects_start_near_their_mean():
+    rng, g = np.random.default_rng(0), np.repeat(range(100), 10)
+    mean = np.exp(1 + rng.normal(size=100))[g]
+    data = pd.DataFrame({"g": g, "r": rng.negative_binomial(3, 3 / (3 + mean))}).query("r > 0")
+    model = model_of("r ~ iid(g)", data, "truncated_nbinom2")
+    assert abs(model.coefficients.origin[0] - 1) < 0.8 and model.parameters[-1].start > 1

@@ -4,6 +4,8 @@ With p the chance of a zero, the log density gains -log(1 - p). Its derivatives 
 of the counts' own log density at 0, and from the odds r = p / (1 - p).
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from kronfit.arrays import Array, Rng
@@ -21,6 +23,7 @@ from kronfit.spacetime.families.poisson import Counts
 from kronfit.spacetime.families.quadrature import normal_average
 
 _ZERO = Response(np.zeros(1))
+LEAST_START = 2.0  # of the negative binomial's dispersion
 
 
 class Truncated(Family):
@@ -42,7 +45,9 @@ class Truncated(Family):
         return np.log(np.maximum(response.y - 0.5, 0.5))
 
     def parameters(self, response: Response, eta: Array) -> list[Parameter]:
-        return self.counts.parameters(response, eta)
+        """A small dispersion trades off against a low mean, and moments would only confirm it."""
+        own = self.counts.parameters(response, eta)
+        return [replace(p, start=max(p.start, LEAST_START)) for p in own]
 
     def _log_zero(self, eta: Array, values: Values) -> Array:
         return np.minimum(self.counts.log_kernel(_ZERO, eta, values), -1e-300)
