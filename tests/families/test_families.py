@@ -438,3 +438,12 @@ def test_unknown_names_list_the_known_ones():
         get_family("negbin")
     with pytest.raises(InputError, match="log, identity, sqrt"):
         get_family("poisson", "logit")
+
+
+@pytest.mark.parametrize("alpha", [0.002, 0.3, 1.0, 90.0])
+def test_the_tweedie_series_of_a_row_does_not_depend_on_the_other_rows(alpha):
+    from kronfit.spacetime.families.tweedie_series import log_series
+
+    log_m = np.linspace(-25, 11, 6000)
+    few, many = log_series(log_m[::100], alpha), log_series(log_m, alpha)[:, ::100]
+    np.testing.assert_allclose(few, many, rtol=1e-9, atol=1e-10)

@@ -9,6 +9,7 @@ from scipy import optimize, special, stats
 import kronfit as kf
 from kronfit.spacetime.estimation import tilted
 from kronfit.spacetime.estimation.automatic import propagated
+from kronfit.spacetime.estimation.conditional import Conditional
 from kronfit.spacetime.estimation.ep import ExpectationPropagation
 from kronfit.spacetime.families import FAMILIES, Response, get_family
 
@@ -252,3 +253,16 @@ def test_the_default_ends_where_ep_does_on_a_flat_likelihood(seed):
     fit = kf.glmm(**model)
     wanted = kf.glmm(**model, method="ep", start=fit).params
     assert not ((fit.params.estimate - wanted.estimate).abs() > 0.25 * wanted.se).any()
+
+
+@pytest.mark.parametrize("seed", [0, 4])
+def test_zeros_with_two_explanations_take_few_factorisations(monkeypatch, seed):
+    """A zero among large counts is an extra one, or else the field is low there."""
+    formula, calls, plain = "r ~ iid(site):ar1(time)", [], Conditional.condition
+    data = pd.DataFrame(np.indices((60, 20)).reshape(2, -1).T, columns=["site", "time"])
+    truth = {"Intercept": 1.5, "variance": 1.5, "rho": 0.3, "zero": 0.2}
+    data["r"] = kf.simulate(formula, data, "zipoisson", params=truth, rng=seed)[0]
+    monkeypatch.setattr(Conditional, "condition", lambda *a: calls.append(1) or plain(*a))
+    fit = kf.glmm(formula, data, "zipoisson")
+    assert fit.method == "ep" and len(fit.trace) < 12 and len(calls) < 45
+    assert (np.abs(fit.params.estimate - [1.5, 0.3, 0.2]) < 3 * fit.params.se).all()

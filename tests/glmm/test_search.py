@@ -93,3 +93,22 @@ def test_a_rough_value_that_is_too_high_does_not_hold_back_an_accurate_step():
     rough = replace(objective.evaluate(np.array([0.02])), value=0.01, rough=True)
     found, share = backtrack(objective, rough, -rough.x, 4e-4, False)
     assert share == 1 and found.x == 0
+
+
+def test_a_slow_search_asks_for_the_accuracy_that_a_flat_ridge_needs():
+    class Inexact(Plain):
+        settled = 1e-5
+
+        def evaluate(self, x, near=None, tolerance=1e-5, rough=False):
+            exact = super().evaluate(x)
+            return replace(exact, gradient=exact.gradient + 10 * tolerance**0.5, slack=tolerance)
+
+    def miss(care):
+        objective = Inexact(lambda x: -0.02 * x[0] ** 2, lambda x: -0.04 * x)
+        objective.settings = replace(EXACT, care=care, error_share=0.005)
+        objective.gradient_beside = lambda x, near, rough: Gradient(
+            near.gradient - 0.04 * (x - near.x)
+        )
+        return abs(objective.top(-1.0)[0][0])
+
+    assert miss(1e-3) < 0.1 < miss(1.0)

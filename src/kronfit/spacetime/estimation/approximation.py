@@ -40,6 +40,7 @@ COSTLY = 3e7  # the work of a pass from which differences are tried in single pr
 DOUBTFUL, MOST_DOUBTFUL = 0.08, 3
 #: From so many coefficients, a rough evaluation keeps their tangents over a path this short.
 MANY, SHORT = 32, 0.5
+REACH = 5.0  # the longest shift of a row's eta, in units, that a family's parameter is likened to
 ROUNDING = 1e-6  # what a rough evaluation may do to the value, for each row
 
 
@@ -53,6 +54,8 @@ class Guess(NamedTuple):
     weights: Array | None = None
     a: Array | None = None
     variances: Array | None = None
+    #: Whether it is from a peak elsewhere, so that the search has far to go.
+    distant: bool = False
 
 
 class SiteState(NamedTuple):
@@ -295,10 +298,14 @@ class Approximation(ABC):
         on eta (Gilmour, Thompson and Cullis 1995). Adding y makes each of `moves` a tangent.
 
         A family's parameter acts like the shift of eta that would change the score as much. Its
-        information is at least the sum of the squares of its `scores` by row.
+        information is at least the sum of the squares of its `scores` by row. The shift is bounded,
+        since a tilted law can feel the parameter where its centre has no information.
         """
         model, slopes = self.model, self.model.parameters.slopes(problem.x)
-        p = len(moves) - len(slopes)
+        p, reach = (
+            len(moves) - len(slopes),
+            np.inf if model.family.quadratic else REACH * model.unit,
+        )
         effects = np.empty_like(moves[p:])
         for j, slot in enumerate(model.parameters.free):
             if slot in direct:
@@ -306,7 +313,7 @@ class Approximation(ABC):
                 effects[j] = moves[p + j]
             else:
                 shift = forces[p + j] / np.maximum(problem.information(eta), 1e-300)
-                np.subtract(moves[p + j], shift, out=effects[j])
+                np.subtract(moves[p + j], np.clip(shift, -reach, reach), out=effects[j])
         moves[:p] += model.coefficients.columns[:p]
         information = np.zeros((len(moves),) * 2)
         information[:p, :p] = -shared_matmul(moves[:p], forces[:p].T)

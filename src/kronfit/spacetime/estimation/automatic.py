@@ -11,8 +11,11 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from kronfit.arrays import Array
-from kronfit.spacetime.estimation.approximation import Evaluation
+from kronfit.spacetime.estimation.approximation import Evaluation, Guess, Normal
+from kronfit.spacetime.estimation.conditional import Conditional
 from kronfit.spacetime.estimation.ep import ExpectationPropagation
+from kronfit.spacetime.estimation.laplace import Laplace
+from kronfit.spacetime.estimation.mode import find_mode
 from kronfit.spacetime.estimation.model import Model
 from kronfit.spacetime.search.objective import Settings, Step
 from kronfit.spacetime.search.quadratic import refined
@@ -32,6 +35,16 @@ class LaplaceInDoubt(Exception):
 
     def __init__(self, point: Evaluation | None) -> None:
         self.point = point
+
+
+class Provisional(Laplace):
+    """Laplace's method, in doubt as soon as a mode is hard to find: there may be several."""
+
+    def approximate(self, problem: Conditional, guess: Guess, tolerance: float) -> Normal:
+        mode = find_mode(problem, guess.eta, tolerance, patient=False)
+        if mode.slack > tolerance:
+            raise LaplaceInDoubt(None)
+        return self._at(problem, mode)
 
 
 def propagated(model: Model, point: Evaluation, reml: bool) -> Evaluation:

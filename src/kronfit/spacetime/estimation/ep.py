@@ -89,7 +89,7 @@ class ExpectationPropagation(Approximation):
             # The gradient is off by the root of the slack, and the sites settle only so far.
             looser: dict[str, Any] = {"final_gain": 1e-3, "final_step": 0.01, "newton_step": 0.05}
             self.settings = replace(
-                self.settings, error_share=0.005, difference=(0.02, 1e-4, 4e-3), **looser
+                self.settings, error_share=0.005, care=1e-3, difference=(0.02, 1e-4, 4e-3), **looser
             )
         self._finest = 1e-10 if model.solver.exact else 1e-6 + 1e-9 * model.n
 
@@ -125,7 +125,7 @@ class ExpectationPropagation(Approximation):
         """Those of the guess or, if it has none, Laplace's, with their factorisation."""
         total, first = self.sites.total, self.sites.first
         if guess.weights is None or guess.a is None or guess.eta is None:
-            mode = find_mode(problem, guess.eta, 1e-2 * self.model.n)
+            mode = find_mode(problem, guess.eta, 1e-2 * self.model.n, patient=False)
             return Site(total(mode.posterior.weights), total(mode.a), mode.f[first]), mode.posterior
         f = guess.eta - problem.fixed
         centre = total(f * self.sites.shares(problem, guess.eta))

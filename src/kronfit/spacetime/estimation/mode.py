@@ -17,7 +17,7 @@ from kronfit.spacetime.search.objective import Undefined
 from kronfit.spacetime.solvers.base import Posterior, Stopping
 
 SETTLED = 1e-5  # the error in the log-likelihood that stale weights may leave in a final answer
-MAX_FACTORISATIONS, MAX_CHORD_STEPS = 100, 25
+MAX_FACTORISATIONS, MAX_CHORD_STEPS, MAX_SETBACKS = 100, 25, 3
 _HALVINGS = 0.5 ** np.arange(40)
 
 
@@ -33,8 +33,14 @@ class Mode(NamedTuple):
     slack: float
 
 
-def find_mode(problem: Conditional, eta: Array | None, tolerance: float) -> Mode:
-    """From the guess `eta`. Where Newton's steps fail, Fisher scoring takes over for a while."""
+def find_mode(
+    problem: Conditional, eta: Array | None, tolerance: float, patient: bool = True
+) -> Mode:
+    """From the guess `eta`. Where Newton's steps fail, Fisher scoring takes over for a while.
+
+    A likelihood that is not log-concave can make that very slow. Unless `patient`, it then returns
+    the point that it has reached, with an infinite slack.
+    """
     model = problem.model
     if model.family.quadratic:
         slopes = problem.slopes(problem.fixed)
@@ -42,7 +48,7 @@ def find_mode(problem: Conditional, eta: Array | None, tolerance: float) -> Mode
         f = posterior.solve(slopes.score[None], Stopping("mode", 1e-9))[0]
         slopes = Slopes(slopes.score - slopes.weight * f, *slopes[1:])
         return Mode(f, slopes.score, slopes, problem.fixed + f, posterior, 0.0)
-    scoring = eta is None
+    scoring, setbacks = eta is None, 0
     chord = _Chord(problem, problem.fixed + model.guess if eta is None else eta)
     for _ in range(MAX_FACTORISATIONS):
         anchor, weights = chord.eta, chord.slopes.weight
@@ -57,6 +63,9 @@ def find_mode(problem: Conditional, eta: Array | None, tolerance: float) -> Mode
             continue
         if done and chord.slack <= tolerance and not scoring:
             return chord.mode(anchor, posterior)
+        setbacks += scoring and bool((weights < 0).any())
+        if setbacks > MAX_SETBACKS and not patient:
+            return chord.mode(anchor, posterior)._replace(slack=math.inf)
         scoring = chord.shortened and not scoring
         del posterior  # before the next one is made
     raise Undefined

@@ -12,7 +12,13 @@ from kronfit.errors import ConvergenceError
 from kronfit.progress import Progress
 from kronfit.spacetime.estimation import failures
 from kronfit.spacetime.estimation.approximation import Approximation, Evaluation, Guess
-from kronfit.spacetime.estimation.automatic import BROKEN, SKEWED, LaplaceInDoubt, Vetting
+from kronfit.spacetime.estimation.automatic import (
+    BROKEN,
+    SKEWED,
+    LaplaceInDoubt,
+    Provisional,
+    Vetting,
+)
 from kronfit.spacetime.estimation.ep import ExpectationPropagation
 from kronfit.spacetime.estimation.laplace import Laplace
 from kronfit.spacetime.estimation.model import Model
@@ -22,7 +28,7 @@ from kronfit.spacetime.search.objective import Bounds, Stalled, Step, Undefined
 from kronfit.spacetime.search.quadratic import Peak, covariance_root, dependent, examine, refined
 from kronfit.spacetime.solvers.choose import choose, exact_logdet
 
-COLD, WARM = 30.0, 0.1  # the first evaluation's slack, without and with a guess of eta
+COLD, WARM = 30.0, 0.1  # the first evaluation's slack, without and with a close guess of eta
 # Below this gain a search has levelled out, and may yet rise by this many times the gain.
 LEVELLED, HOPE = 0.03, 10.0
 HIGHER = 1e-3  # than another peak, to be worth changing for
@@ -68,11 +74,14 @@ class Optimum:
 
     @property
     def guess(self) -> Guess:
-        return Guess(self.eta, *(() if self.sites is None else self.sites))
+        return (
+            Guess(self.eta) if self.sites is None else Guess(self.eta, self.sites[0], self.sites[1])
+        )
 
 
 def approximation(model: Model, method: str, reml: bool) -> Approximation:
-    return (ExpectationPropagation if method == "ep" and not model.exact else Laplace)(model, reml)
+    kinds = {"ep": ExpectationPropagation, "auto": Provisional}
+    return (Laplace if model.exact else kinds.get(method, Laplace))(model, reml)
 
 
 def search(
@@ -170,9 +179,8 @@ def higher_peak(model: Model, best: Optimum, x: Array, report: Progress) -> Opti
             raise _NoHigher
 
     with suppress(ConvergenceError, _NoHigher):
-        other = _run(
-            model, best.method, x[model.p * model.options.reml :], best.guess, False, report, watch
-        )
+        start, guess = x[model.p * model.options.reml :], best.guess._replace(distant=True)
+        other = _run(model, best.method, start, guess, False, report, watch)
         return other if other.value > best.value + HIGHER else None
     return None
 
@@ -242,9 +250,10 @@ def _first_point(
     if isinstance(guess, Evaluation) and guess.sites is not None and guess.x is x:
         return guess  # which vetted Laplace's method
     p, parameters = objective.p, objective.model.parameters
+    cold = guess.eta is None or (isinstance(guess, Guess) and guess.distant)
     for rough in (True, False):
         try:
-            point = objective.evaluate(x, guess, COLD if guess.eta is None else WARM, rough)
+            point = objective.evaluate(x, guess, COLD if cold else WARM, rough)
             break
         except Undefined:
             if not (rough and objective.model.solver.can_be_rough):

@@ -36,7 +36,8 @@ def log_series(log_m: Array, alpha: float) -> Array:
     out[2, wide] = (1 / (24 * kappa**2) + 1 / (12 * alpha**2)) * inverse - 0.5 / kappa
 
     rows = np.flatnonzero(~wide & np.isfinite(log_m))
-    group = (np.sqrt(kappa) * np.exp(log_m[rows] / 2) / _GROUP_WIDTH).astype(np.int32)
+    width = _GROUP_WIDTH * np.clip(np.sqrt(_CHUNK / (rows.size + 1)), 1, 4)  # few rows, few tables
+    group = (np.sqrt(kappa) * np.exp(log_m[rows] / 2) / width).astype(np.int32)
     order = np.argsort(group, kind="stable")
     for members in np.split(rows[order], np.flatnonzero(np.diff(group[order])) + 1):
         for first in range(0, members.size, _CHUNK):

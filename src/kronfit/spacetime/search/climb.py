@@ -71,7 +71,7 @@ def climb(
     rules, p, none = objective.settings, objective.p, np.zeros_like(point.x)
     region, idle, slow = TrustRegion(rules, p, none + rules.radius, none), 0, 0
     secants: list[tuple[Array, Array]] = []
-    may_stop = hessian is None
+    may_stop, checking = hessian is None, hessian is not None
     while True:
         curvature = refined(point.curvature if hessian is None else hessian, secants)
         step = region.step(point, curvature, bounds)
@@ -93,14 +93,15 @@ def climb(
             longest > rules.rough_step and gain > rules.final_gain / 10
         )
         may_stop, rough = True, point.rough and bool(far)
-        found, share = backtrack(objective, point, step, gain, rough)
+        care = rules.care if checking or slow > rules.hasty_steps else 1.0
+        found, share = backtrack(objective, point, step, gain, rough, care)
         if not share:
             if not point.rough and (secants or hessian is not None):
                 secants, hessian = [], None
-            elif accurate:
+            elif accurate and point.slack <= care * objective.settled:
                 return point, none
             else:
-                point = backtrack(objective, point, none, gain * point.rough, False)[0]
+                point = backtrack(objective, point, none, gain * point.rough, False, care)[0]
             continue
         if share * longest >= rules.longest_secant:
             secants, hessian = [], None
@@ -114,11 +115,11 @@ def climb(
 
 
 def backtrack(
-    objective: Objective[P], point: P, step: Array, gain: float, rough: bool
+    objective: Objective[P], point: P, step: Array, gain: float, rough: bool, care: float = 1.0
 ) -> tuple[P, float]:
     """Go along `step` as far as improves the objective. Returns the point and the share taken."""
     rules, share = objective.settings, 1.0
-    tolerance = max(rules.error_share * gain, objective.settled)
+    tolerance = care * max(rules.error_share * gain, objective.settled)
     while share > rules.shortest_share:
         shrink = rules.retreat
         with suppress(Undefined):

@@ -44,6 +44,10 @@ class Settings:
     #: which is a tenth of a standard error.
     slight_gain: float = 5e-3
     slight_steps: int = 25
+    #: After so many of those, or a Hessian, `care` multiplies the tolerance of each evaluation.
+    #: Along such a ridge, a small error in the gradient is a long way.
+    hasty_steps: int = 3
+    care: float = 1.0
     #: The gain that may be left where no step improves the value.
     stalled_gain: float = 1e-2
     #: Within this gain and step, a Newton step on the Hessian needs no further evaluation.
