@@ -223,6 +223,29 @@ def test_a_hurdles_parts_side_by_side_give_the_same_answers(monkeypatch):
         pd.testing.assert_frame_equal(ours, theirs, rtol=1e-6)
 
 
+def test_blocks_of_new_rows_on_two_threads_and_two_terms_in_one_piece(monkeypatch):
+    used, pieces = [], explained._pieces
+    monkeypatch.setattr(explained, "_pieces", lambda *a: used.append(pieces(*a)) or used[-1])
+    data, terms = tows("poisson"), f"{FIELD} + exponential(x, y) + matern(x, y)"
+    model = model_of(f"r ~ z + {terms}", data, "poisson", solver="dense")
+    x, new = somewhere(model), yearly_grid(data, model, sites=40)
+    latent, n = fit_at(model, x).latent, len(new.offset)
+
+    def answers():
+        found = latent.moments(new)
+        bend = sums.Curvature(np.ones(n), found.latent)
+        return *found, *sums.sum_errors(latent, new, np.arange(n) % 3, np.ones(n), bend)
+
+    alone = answers()
+    assert any(len(piece.terms) == 2 for own in used for piece in own or ())
+    np.testing.assert_allclose(alone[2], Oracle(model, x).posterior(new)[1].diagonal(), rtol=1e-4)
+    monkeypatch.setattr(targets, "BLOCK", 1500)
+    monkeypatch.setattr("kronfit.spacetime.posterior.latent.workers_for", lambda order: 2)
+    assert latent.workers(len(list(latent.blocks(new, latent.targets(new))))) == 2
+    for ours, theirs in zip(answers(), alone, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-6, atol=1e-8)
+
+
 def test_propagation_recovers_from_the_sites_of_a_dispersion_of_zero():
     model = model_of(f"r ~ z + {FIELD}", table("gamma"), "gamma")
     method, x = ExpectationPropagation(model, False), somewhere(model)

@@ -13,7 +13,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from kronfit.arrays import Array
+from kronfit.limits import memory_budget
 from kronfit.linalg.blas import matmul, threads_for
+from kronfit.linalg.cores import Outcome, in_parallel, workers_for
 from kronfit.spacetime.estimation.approximation import defined
 from kronfit.spacetime.estimation.boundary import off_zero
 from kronfit.spacetime.estimation.conditional import Conditional
@@ -25,7 +27,7 @@ from kronfit.spacetime.fields.extension import AnyField, AnyTarget, extend
 from kronfit.spacetime.fields.grid import Field
 from kronfit.spacetime.fields.kriging import NeighbourTarget
 from kronfit.spacetime.fields.rows import Rows
-from kronfit.spacetime.fields.targets import Target, prior_variance, split
+from kronfit.spacetime.fields.targets import BLOCK, Target, prior_variance, split
 from kronfit.spacetime.posterior.shape import fitted_row, shape_shifts
 from kronfit.spacetime.posterior.smooths import Smooths
 from kronfit.spacetime.search.objective import Undefined
@@ -33,6 +35,7 @@ from kronfit.spacetime.solvers.base import Posterior, Stopping
 
 STEP = 1e-6  # of a working parameter, to differentiate covariances with new rows
 LARGE = 3000  # rows, from which conditioning on neighbours leaves far more error than rounding
+BLOCK_BYTES = 250.0 * BLOCK  # ample room for the work on one block of rows
 WIDEST = 1.0  # the largest squared error of a log variance that is allowed for
 
 
@@ -210,11 +213,30 @@ class Latent:
 
         return list(map(on, self.fields))
 
+    def workers(self, tasks: int) -> int:
+        """Threads for so many tasks. Where those are too few, the BLAS is left to use the cores."""
+        solver = self.model.solver
+        workers = workers_for(solver.order) if solver.can_be_shared else 1
+        return workers if workers <= min(tasks, memory_budget() / BLOCK_BYTES) else 1
+
     def blocks(
-        self, rows: Rows, whole: Sequence[AnyTarget], of_mean: bool = False, errors: bool = True
+        self, rows: Rows, whole: Sequence[AnyTarget], errors: bool = True
     ) -> Iterator[RowBlock]:
-        """Of the rows, whose targets are `whole`. The effects are on the centre or, `of_mean`, on
-        the mean, if that differs. Without `errors` there are none."""
+        return self.by_block(lambda block: block, rows, whole, errors=errors)
+
+    def by_block(
+        self,
+        task: Callable[[RowBlock], Outcome],
+        rows: Rows,
+        whole: Sequence[AnyTarget],
+        of_mean: bool = False,
+        errors: bool = True,
+    ) -> Iterator[Outcome]:
+        """`task` of each block of the rows, whose targets are `whole`, perhaps side by side.
+
+        The effects are on the centre or, `of_mean`, on the mean, if that differs. Without `errors`
+        there are none.
+        """
         vectors, root = self._vectors[:2], self.root[:, :0]
         if errors:
             vectors = self._mean_vectors if of_mean or self.point.sites else self._vectors
@@ -227,7 +249,8 @@ class Latent:
         )
         pairs = zip(self.fields, whole, strict=True)
         crossed = [(f.grid, t) for f, t in pairs if isinstance(f, Field) and isinstance(t, Target)]
-        for part in split(crossed, len(rows.offset)):
+
+        def run(part: Array) -> Outcome:
             targets = [target.take(part) for target in whole]
             sums = np.zeros((len(vectors), len(part)))
             for field, target, nudged in zip(self.fields, targets, self.nudged, strict=True):
@@ -245,7 +268,12 @@ class Latent:
             sums[2:end] += matmul(by_error.T, X.T)
             by_smooths = self.smooths.basis(self.fields, targets) - sums[end:]
             mean = sums[0] + sums[1] - skew @ by_smooths
-            yield RowBlock(part, targets, sums[0], mean, sums[2:end], by_smooths)
+            return task(RowBlock(part, targets, sums[0], mean, sums[2:end], by_smooths))
+
+        parts = list(split(crossed, len(rows.offset)))
+        workers = self.workers(len(parts))
+        for start in range(0, len(parts), workers):
+            yield from in_parallel(run, parts[start : start + workers], workers)
 
     def moments(
         self, rows: Rows, errors: bool = True, of: Literal["eta", "part", "mean"] = "eta"
@@ -255,21 +283,25 @@ class Latent:
         result = np.empty((4, len(rows.offset)))
         if not len(rows.offset):
             return Moments(*result)
+        wider = self.errors[1] if errors else self.posterior
+
+        def of_block(block: RowBlock) -> tuple[Array, Moments]:
+            if of == "mean" and errors and self.model.family.shapes_mean:
+                block.effects[...] += self._family_effects(rows.take(block.rows), block.mode)
+            latent = np.maximum(self.posterior.variance_at(block.targets), 0.0)
+            latent = np.broadcast_to(latent, block.mode.shape)
+            total = np.einsum("kn,kn->n", block.effects, block.effects)
+            total += (
+                latent
+                if wider is self.posterior
+                else np.maximum(wider.variance_at(block.targets), latent)
+            )
+            given = np.maximum(latent - (block.by_smooths**2).sum(axis=0), 0.0)
+            return block.rows, Moments(block.mode, block.mean, given, total)
+
         with threads_for(self.model.solver.order):
-            for block in self.blocks(rows, self.targets(rows), errors=errors):
-                if of == "mean" and errors and self.model.family.shapes_mean:
-                    block.effects[...] += self._family_effects(rows.take(block.rows), block.mode)
-                latent = np.maximum(self.posterior.variance_at(block.targets), 0.0)
-                latent = np.broadcast_to(latent, block.mode.shape)
-                total = np.einsum("kn,kn->n", block.effects, block.effects)
-                wider = self.errors[1] if errors else self.posterior
-                total += (
-                    latent
-                    if wider is self.posterior
-                    else np.maximum(wider.variance_at(block.targets), latent)
-                )
-                given = np.maximum(latent - (block.by_smooths**2).sum(axis=0), 0.0)
-                result[:, block.rows] = block.mode, block.mean, given, total
+            for part, found in self.by_block(of_block, rows, self.targets(rows), errors=errors):
+                result[:, part] = found
         if of == "part":
             return Moments(*result)
         if self._shifts is not None:

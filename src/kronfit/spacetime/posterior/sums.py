@@ -1,5 +1,6 @@
 """The variance of weighted sums of eta over groups of rows, with no matrix on the rows."""
 
+from functools import reduce
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -7,13 +8,14 @@ import numpy as np
 
 from kronfit.arrays import Array
 from kronfit.linalg.blas import matmul, threads_for
+from kronfit.linalg.cores import in_parallel
 from kronfit.spacetime.fields.extension import AnyTarget, Covariances, extend, summing
 from kronfit.spacetime.fields.rows import Rows
 from kronfit.spacetime.fields.targets import (
     blocks,
     grouped,
 )
-from kronfit.spacetime.posterior.latent import STEP, Latent
+from kronfit.spacetime.posterior.latent import STEP, Latent, RowBlock
 from kronfit.spacetime.solvers.base import Stopping
 
 PIVOTS, MOST_PIVOTS = 8, 400  # for each group, and for all unless they are more
@@ -67,29 +69,36 @@ def _some_sums(
 ) -> SumErrors:
     """In one pass over the rows, so that each of their covariances with the data is found once."""
     count, posterior = int(group.max()) + 1, latent.errors[1]
-    cross, curved, effects = np.zeros((count, latent.model.n)), np.zeros(count), []
     samples = {}
     if curvature is not None:
         samples = _pivots(latent, rows, whole, group, amounts, curvature, pivots)
-    for block in latent.blocks(rows, whole, of_mean=curvature is not None):
-        sums = group[block.rows], amounts[block.rows], count
-        effects.append(summing(*sums) @ block.effects.T)
+
+    def shares(block: RowBlock) -> tuple[Array, ...]:
+        sums, curved = (group[block.rows], amounts[block.rows], count), np.zeros(count)
+        cross = np.zeros((count, latent.model.n))
         for field, target in zip(posterior.fields, block.targets, strict=True):
             cross += extend(field, target).with_fitted(*sums)
         for k, members in enumerate(grouped(group[block.rows], count)):
             if curvature and k in samples and len(members):
                 targets = [target.take(members) for target in block.targets]
                 own = block.rows[members], block.by_smooths[:, members]
-                curved[k] += samples[k].curved(targets, *own, amounts, curvature)
-    pairs, weighted = zip(posterior.fields, whole, strict=True), cross * posterior.weights
-    priors = [extend(*pair).sum_variances(group, amounts, count) for pair in pairs]
+                curved[k] = samples[k].curved(targets, *own, amounts, curvature)
+        return cross, curved, summing(*sums) @ block.effects.T
+
+    cross, curved, effects = reduce(
+        lambda total, own: tuple(map(np.add, total, own)),
+        latent.by_block(shares, rows, whole, of_mean=curvature is not None),
+    )
+    terms = [extend(*pair) for pair in zip(posterior.fields, whole, strict=True)]
+    weighted, workers = cross * posterior.weights, latent.workers(len(terms))
+    priors = in_parallel(lambda term: term.sum_variances(group, amounts, count), terms, workers)
     prior = np.reshape(priors, (-1, count)).sum(axis=0)
     # Nearly all of the prior variance may cancel, so every digit counts.
     solved = posterior.solve(weighted, Stopping(accuracy=1e-13))
     linear = np.maximum(prior - (weighted * (cross - solved)).sum(axis=1), 0.0)
     kept = linear / np.maximum(prior, 1e-300)
     elasticities = _elasticities(latent, whole, group, amounts, kept * (curvature is not None))
-    return SumErrors(linear, np.maximum(curved, 0.0), np.sum(effects, axis=0), elasticities)
+    return SumErrors(linear, np.maximum(curved, 0.0), effects, elasticities)
 
 
 def _elasticities(

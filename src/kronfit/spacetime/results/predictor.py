@@ -10,6 +10,7 @@ import pandas as pd
 
 from kronfit.arrays import Array, Rng
 from kronfit.errors import InputError
+from kronfit.linalg.blas import THREADED_FROM
 from kronfit.linalg.cores import Outcome
 from kronfit.spacetime.estimation.parts import by_part
 from kronfit.spacetime.families import Family
@@ -79,7 +80,10 @@ class Predictor:
         return self.by_part(lambda k: self.fits[k].latent.moments(self.rows[k], errors, of))
 
     def by_part(self, task: Callable[[int], Outcome]) -> list[Outcome]:
-        return by_part(task, [fit.model for fit in self.fits])
+        models = [fit.model for fit in self.fits]
+        if any(m.solver.can_be_shared and m.solver.order >= THREADED_FROM for m in models):
+            return [task(k) for k in range(len(models))]  # such a part can use every core
+        return by_part(task, models)
 
     def forecast(self, moments: Sequence[Moments]) -> tuple[Array, list[Forecast]]:
         """The mean of a new observation, and the predictive law of each factor."""

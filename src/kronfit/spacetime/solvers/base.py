@@ -209,6 +209,8 @@ class Solver(ABC):
     order: int = 0
     #: Whether it can keep two cores busy without the BLAS's threads.
     from_both_ends = False
+    #: Whether several threads may predict from one posterior at once.
+    can_be_shared = False
 
     @abstractmethod
     def condition(self, theta: Array, weights: Array, rough: bool = False) -> Posterior:

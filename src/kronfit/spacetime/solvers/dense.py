@@ -55,7 +55,7 @@ def _independent_blocks(ends: Sequence[Array]) -> list[slice]:
 
 
 class Dense(Solver):
-    name = "dense"
+    name, can_be_shared = "dense", True
 
     def __init__(self, grids: Sequence[Grid], first: Array, cell: Array) -> None:
         self.grids, self.first = grids, first

@@ -21,9 +21,9 @@ Pairs = Sequence[tuple[Field, Target]]
 
 
 class Piece(NamedTuple):
-    """Some of the fitted `cells` in one term, and their weight in each new row."""
+    """Some of the fitted `cells` in a sum of `terms`, and their weight in each new row."""
 
-    term: int
+    terms: list[int]
     cells: Array
     weights: Array
 
@@ -52,7 +52,10 @@ def explained_variance(pairs: Pairs, first: Array, inverse: Array) -> Array:
             _by_site(*pair, axes, example[part], first)
             for pair, axes in zip(pairs, spatial, strict=True)
         ]
-        parts = [ascending_rows(terms[piece.term], piece.cells) for piece in pieces]
+        parts = [
+            reduce(np.add, (ascending_rows(terms[k], piece.cells) for k in piece.terms))
+            for piece in pieces
+        ]
         for k, (partners, block) in enumerate(plans):
             product = matmul(parts[k].T, block.T).T  # in the same order as the parts
             for j, where in partners.items():
@@ -64,7 +67,8 @@ def explained_variance(pairs: Pairs, first: Array, inverse: Array) -> Array:
 
 
 def _pieces(pairs: Pairs, spatial: Sequence[Sequence[int]], first: Array) -> list[Piece] | None:
-    """The largest first, or None if they are many. Those with no weight are left out."""
+    """The largest first, or None if they are many. Those with no weight are left out, and those
+    that differ only in their term are one."""
     pieces: list[Piece] = []
     for k, ((field, target), axes) in enumerate(zip(pairs, spatial, strict=True)):
         others = [(j, d) for j, d in enumerate(field.grid.dimensions) if j not in axes]
@@ -72,11 +76,15 @@ def _pieces(pairs: Pairs, spatial: Sequence[Sequence[int]], first: Array) -> lis
         _, example, code = np.unique(keys, axis=1, return_index=True, return_inverse=True)
         if len(pieces) + len(example) > MOST_PIECES:
             return None
-        weights = np.outer(np.full(len(example), field.variance), target.multiplier)
+        weights = np.tile(target.multiplier.astype(float), (len(example), 1))
         for j, d in others:
             weights *= d.at_rows(target.cross(field, j), first[example]).T[:, target.index[j]]
         members = grouped(code.ravel(), len(example))
-        pieces += [Piece(k, *own) for own in zip(members, weights, strict=True) if own[1].any()]
+        for own in zip(members, weights, strict=True):
+            if twin := next((p for p in pieces if all(map(np.array_equal, p[1:], own))), None):
+                twin.terms.append(k)
+            elif own[1].any():
+                pieces.append(Piece([k], *own))
     return sorted(pieces, key=lambda piece: -len(piece.cells))
 
 
@@ -93,10 +101,10 @@ def _plan(pieces: Sequence[Piece], k: int, inverse: Array) -> tuple[dict[int, Ar
 def _by_site(
     field: Field, target: Target, axes: Sequence[int], sites: Array, first: Array
 ) -> Array:
-    """The product of the factors along `axes`, as (fitted cells, sites)."""
+    """The variance times the factors along `axes`, as (fitted cells, sites)."""
     grid = field.grid
-    parts = [] if grid.multiplier is None else [grid.multiplier[first]]
+    parts = [field.variance * (np.ones(1) if grid.multiplier is None else grid.multiplier[first])]
     for j in (j for j in axes if grid.dimensions[j].source is not None):
         cross = target.cross(field, j)[target.index[j][sites]]
         parts.append(grid.dimensions[j].at_rows(cross, first))
-    return np.broadcast_to(reduce(np.multiply, parts or [np.ones(1)]), (len(sites), len(first))).T
+    return np.broadcast_to(reduce(np.multiply, parts), (len(sites), len(first))).T
