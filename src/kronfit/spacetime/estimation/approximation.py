@@ -302,10 +302,8 @@ class Approximation(ABC):
         since a tilted law can feel the parameter where its centre has no information.
         """
         model, slopes = self.model, self.model.parameters.slopes(problem.x)
-        p, reach = (
-            len(moves) - len(slopes),
-            np.inf if model.family.quadratic else REACH * model.unit,
-        )
+        p = len(moves) - len(slopes)
+        reach = np.inf if model.family.quadratic else REACH * model.unit
         effects = np.empty_like(moves[p:])
         for j, slot in enumerate(model.parameters.free):
             if slot in direct:

@@ -74,9 +74,8 @@ class Optimum:
 
     @property
     def guess(self) -> Guess:
-        return (
-            Guess(self.eta) if self.sites is None else Guess(self.eta, self.sites[0], self.sites[1])
-        )
+        weights, slopes = (None, None) if self.sites is None else self.sites
+        return Guess(self.eta, weights, slopes)
 
 
 def approximation(model: Model, method: str, reml: bool) -> Approximation:
